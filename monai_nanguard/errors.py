@@ -1,0 +1,21 @@
+"""The package's exceptions. Each holds only its message, since only text survives a DataLoader worker."""
+
+
+class NanGuardError(Exception):
+    """Base class of the errors that this package raises."""
+
+
+class BadVolumeError(NanGuardError):
+    """A volume failed a check. The message names the file, the key, the fault and what to do."""
+
+
+class TrainingStopped(NanGuardError):
+    """A guard stopped the run. The message says why, and describes the last incident."""
+
+
+class ArgumentError(NanGuardError, ValueError):
+    """An argument has a value that cannot work. Users catch it as `ValueError` or `NanGuardError`."""
+
+
+class ArgumentTypeError(NanGuardError, TypeError):
+    """An argument is the wrong kind of object. Users catch it as `TypeError` or `NanGuardError`."""

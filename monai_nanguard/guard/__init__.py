@@ -1,0 +1,1 @@
+"""The guarded step. It knows torch, and no training framework."""

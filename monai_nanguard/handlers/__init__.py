@@ -1,0 +1,1 @@
+"""Handlers for ignite and MONAI engines, and helpers for their loggers and checkpoints."""

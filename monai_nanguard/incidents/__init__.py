@@ -1,0 +1,1 @@
+"""The records of a guarded run, and their files."""

@@ -1,0 +1,155 @@
+"""The files of an output folder: `incidents.jsonl`, `history.jsonl` and `batches/`."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from monai_nanguard.errors import NanGuardError
+from monai_nanguard.incidents.records import Incident, Origin, Point, Run, Sample, Tally
+from monai_nanguard.logs import logger
+
+FORMAT = 1
+HISTORY = "history.jsonl"
+
+
+def strict(value: Any) -> Any:
+    """The value as strict JSON has it: a non-finite float becomes `"nan"`, `"inf"` or `"-inf"`."""
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else str(value)
+    if isinstance(value, Mapping):
+        return {str(key): strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict(item) for item in value]
+    return value if value is None or isinstance(value, str | int) else str(value)
+
+
+def check_format(record: Mapping[str, Any], what: object) -> None:
+    """Refuse a stored record that this release cannot read whole."""
+    if record.get("format") != FORMAT:
+        raise NanGuardError(
+            f"{what} has format {record.get('format')!r}, and this release of monai-nanguard reads format {FORMAT}. "
+            "If a later release wrote it, upgrade."
+        )
+
+
+class OutputFolder:
+    """Writes a run's records. A disk that fails costs one warning, never the training."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self._warned = False
+
+    def add_incident(self, incident: Incident, rank: int) -> None:
+        name = f"incidents.{rank}.jsonl" if rank else "incidents.jsonl"
+        self._append(name, dataclasses.asdict(incident))
+
+    def add_history(self, run: str, points: Sequence[Point], tally: Tally) -> None:
+        """Append the points since the last call, and the counts so far."""
+        self._append(HISTORY, {"run": run, "points": points, "tally": dataclasses.asdict(tally)})
+
+    def add_batch(self, name: str, content: Mapping[str, Any]) -> str | None:
+        """Save a batch, readable by its owner alone. Returns its path within the folder, or `None` on failure."""
+        import torch  # Here, so that reading records needs no torch.
+
+        target = self.path / "batches" / f"{name}.pt"
+        partial = target.with_suffix(".partial")
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+                    torch.save({"format": FORMAT, **content}, file)
+                partial.replace(target)
+            finally:
+                partial.unlink(missing_ok=True)
+        except (OSError, RuntimeError) as error:  # torch reports a full disk as RuntimeError.
+            self._warn(error)
+            return None
+        return f"batches/{target.name}"
+
+    def _append(self, name: str, record: Mapping[str, Any]) -> None:
+        line = json.dumps({"format": FORMAT, **strict(record)}, allow_nan=False).encode() + b"\n"
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            with open(self.path / name, "a+b") as file:
+                # A job killed in mid-write leaves a torn line, which must not swallow this one.
+                if file.seek(0, os.SEEK_END):
+                    file.seek(-1, os.SEEK_END)
+                    if file.read(1) != b"\n":
+                        line = b"\n" + line
+                file.write(line)
+        except OSError as error:
+            self._warn(error)
+
+    def _warn(self, error: Exception) -> None:
+        if not self._warned:
+            self._warned = True
+            logger.warning(
+                f"Cannot write to {self.path} ({error}). Training goes on, and the guard's `incidents` list is kept. "
+                "Free some space or choose another output_dir."
+            )
+
+
+def _records(path: Path) -> Iterator[dict[str, Any]]:
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        for number, line in enumerate(file, 1):
+            if not line.strip():
+                continue
+            try:
+                record = json.loads(line)
+            except ValueError:
+                record = None
+            if isinstance(record, dict):
+                check_format(record, f"{path}, line {number},")
+                yield record
+            else:
+                logger.warning(f"{path}, line {number}, is incomplete and is left out.")
+
+
+def _known(kind: type, record: Mapping[str, Any]) -> dict[str, Any]:
+    return {field.name: record[field.name] for field in dataclasses.fields(kind) if field.name in record}
+
+
+def read_incidents(path: str | os.PathLike[str]) -> list[Incident]:
+    """The incidents of one file. Torn lines are left out."""
+    incidents = []
+    for record in _records(Path(path)):
+        try:
+            values = _known(Incident, record)
+            values["origin"] = Origin(**_known(Origin, record["origin"])) if record.get("origin") else None
+            values["samples"] = tuple(Sample(**_known(Sample, sample)) for sample in record.get("samples", ()))
+            incidents.append(Incident(**values))
+        except TypeError as error:
+            raise NanGuardError(f"{path} holds a line that is no incident: {error}") from error
+    return incidents
+
+
+def read_runs(folder: str | os.PathLike[str]) -> list[Run]:
+    """The runs recorded in an output folder, oldest first. An incident that several ranks wrote appears once."""
+    folder = Path(folder)
+    incidents: dict[str, dict[Any, Incident]] = {}
+    for path in sorted(folder.glob("incidents*.jsonl"), key=lambda path: (len(path.name), path.name)):
+        for line, incident in enumerate(read_incidents(path)):
+            seen = incident.evidence
+            key = (seen.get("time", (path.name, line)), incident.iteration, incident.rank, incident.action)
+            incidents.setdefault(seen.get("run", ""), {}).setdefault(key, incident)
+    points: dict[str, list[Point]] = {}
+    tallies: dict[str, Tally] = {}
+    if (folder / HISTORY).exists():
+        for record in _records(folder / HISTORY):
+            points.setdefault(record["run"], []).extend(Point(*point) for point in record["points"])
+            tallies[record["run"]] = Tally(**_known(Tally, record["tally"]))
+    return [
+        Run(
+            id=run,
+            incidents=tuple(sorted(incidents.get(run, {}).values(), key=lambda item: item.evidence.get("time", ""))),
+            points=tuple(points.get(run, ())),
+            tally=tallies.get(run),
+        )
+        for run in sorted({*incidents, *tallies})
+    ]

@@ -1,0 +1,1 @@
+"""What is wrong with this array or nest of arrays. Every check in the package goes through here."""

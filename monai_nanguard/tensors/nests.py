@@ -1,0 +1,76 @@
+"""Walking batches and outputs: dictionaries, sequences and dataclasses of tensors, arrays and numbers."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from copy import copy
+from typing import Any
+
+import numpy as np
+import torch
+
+Path = tuple[Any, ...]
+
+_LEAVES = (torch.Tensor, np.ndarray, np.number, float, complex)
+_DEEPEST = 12  # A nest may refer to itself.
+
+
+def is_metadata(key: object) -> bool:
+    """Whether a key holds MONAI's bookkeeping, in which NaN is normal (a NIfTI header's `scl_slope`)."""
+    return isinstance(key, str) and key.endswith(("_meta_dict", "_transforms"))
+
+
+def _children(nest: Any) -> list[tuple[Any, Any]]:
+    if isinstance(nest, Mapping):
+        return [(key, value) for key, value in nest.items() if not is_metadata(key)]
+    if isinstance(nest, list | tuple):
+        return list(enumerate(nest))
+    if dataclasses.is_dataclass(nest) and not isinstance(nest, type):
+        return [(field.name, getattr(nest, field.name, None)) for field in dataclasses.fields(nest)]
+    return []
+
+
+def leaves(nest: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Every tensor, array and float in the nest, with the keys that lead to it. Metadata is left out."""
+    if isinstance(nest, _LEAVES):
+        yield path, nest
+    elif len(path) < _DEEPEST:
+        for key, child in _children(nest):
+            yield from leaves(child, (*path, key))
+
+
+def map_leaves(nest: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
+    """A nest of new containers of the same types, with `change(path, leaf)` in place of each leaf."""
+    if isinstance(nest, _LEAVES):
+        return change(path, nest)
+    children = _children(nest) if len(path) < _DEEPEST else []
+    if not children:
+        return nest
+    changed = {key: map_leaves(child, change, (*path, key)) for key, child in children}
+    if isinstance(nest, tuple):
+        return type(nest)(*changed.values()) if hasattr(nest, "_fields") else tuple(changed.values())
+    if isinstance(nest, Mapping) and not isinstance(nest, dict):
+        return {**nest, **changed}
+    rebuilt = copy(nest)
+    for key, value in changed.items():
+        if isinstance(nest, dict | list):
+            rebuilt[key] = value
+        else:
+            object.__setattr__(rebuilt, key, value)
+    return rebuilt
+
+
+def spell(path: Path, root: str = "") -> str:
+    """A path as people write it: `pred[0]`, `batch['image']`."""
+    if not root and path and isinstance(path[0], str):
+        root, path = path[0], path[1:]
+    return root + "".join(f"[{key!r}]" for key in path)
+
+
+def plain(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory as a detached `torch.Tensor`. Each op on a MetaTensor would copy its metadata."""
+    if type(tensor) is torch.Tensor:
+        return tensor.detach()
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor.detach()
