@@ -1,20 +1,172 @@
-"""Checks on one tensor or NumPy array."""
+"""Checks on one tensor or NumPy array, of any dtype, byte order, strides and device. Imports no torch.
+
+A clean array is read once, in memory order, and nothing of its size is allocated. Counting and locating are for
+after a hit.
+"""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
-import torch
+
+from monai_nanguard.tensors.memory import (
+    BLOCK,
+    bare,
+    blocks,
+    can_be_non_finite,
+    has_torch_kernels,
+    in_memory_order,
+    numpy_can_view,
+    size,
+    slabs,
+    to_numpy,
+)
+
+HALF_MAX = 65504.0
+
+Box = tuple[tuple[int, int], ...]
+Test = Callable[[np.ndarray], np.ndarray]
+
+_PROBES = 64
+_FLATTEST_VOXEL = 1e-6  # Volume of a voxel with unit edges. Below it, the axes lie in one plane but for rounding.
 
 
 def all_finite(array: Any) -> bool:
-    """Whether the array holds no NaN and no Inf."""
-    return count_non_finite(array) == (0, 0)
+    """Whether the array holds no NaN and no Inf. An empty array holds none."""
+    array = bare(array, stored_only=True)
+    if not can_be_non_finite(array) or not size(array):
+        return True
+    if has_torch_kernels(array):
+        # A finite sum proves it, but finite values can overflow one. A 16-bit sum often does, and may copy its input.
+        if array.element_size() > 2 and math.isfinite(array.sum().item()):
+            return True
+        return all(map(math.isfinite, _tensor_range(array)))
+    if isinstance(array, np.ndarray) and array.itemsize > 2:
+        with np.errstate(all="ignore"):
+            if np.isfinite(array.sum()):
+                return True
+    return all(map(_block_is_finite, blocks(array)))
+
+
+def _block_is_finite(block: np.ndarray) -> bool:
+    if block.dtype == np.float16:
+        # NumPy emulates float16 slowly. NaN and Inf are the patterns with every exponent bit set.
+        return bool((block.view(np.uint16) & 0x7C00).max() != 0x7C00)
+    return bool(np.isfinite(block).all())
 
 
 def count_non_finite(array: Any) -> tuple[int, int]:
-    """The numbers of NaN and of infinite elements."""
-    if isinstance(array, torch.Tensor):
-        return int(array.isnan().sum()), int(array.isinf().sum())
-    return int(np.isnan(array).sum()), int(np.isinf(array).sum())
+    """The numbers of NaN and of infinite elements. A complex number with both counts as NaN."""
+    array = bare(array, stored_only=True)
+    if not can_be_non_finite(array):
+        return 0, 0
+    if has_torch_kernels(array) and not array.is_cpu:
+        return (0, 0) if all_finite(array) else (int(array.isnan().sum()), int(array.isinf().sum()))
+    nan = bad = 0
+    for block in blocks(array):
+        if found := block.size - np.count_nonzero(np.isfinite(block)):
+            bad += found
+            nan += np.count_nonzero(np.isnan(block))
+    return int(nan), int(bad - nan)
+
+
+def count_where(array: Any, test: Test) -> int:
+    """The number of elements that pass `test`, which maps a NumPy array to a mask."""
+    return sum(int(np.count_nonzero(test(block))) for block in blocks(bare(array)))
+
+
+def is_blank(array: Any) -> bool:
+    """Whether every element has the same value. An empty array is not blank, nor is one that holds a NaN."""
+    array = bare(array)
+    if not size(array):
+        return False
+    sample = probe(array)
+    first = sample[0]
+    return bool((sample == first).all()) and all((block == first).all() for block in blocks(array))
+
+
+def probe(array: Any) -> np.ndarray:
+    """A few elements from all over a `bare`, non-empty array: enough to prove most volumes not blank."""
+    array = in_memory_order(array)
+    places = _probe_places(tuple(array.shape))
+    if numpy_can_view(array):
+        return to_numpy(array)[places]
+    return to_numpy(array[tuple(axis.tolist() for axis in places)])
+
+
+@lru_cache(maxsize=64)
+def _probe_places(shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
+    # Steps of the golden ratio do not fall into line with rows and slices, as even steps would with a border.
+    shares = (0.5 + np.arange(_PROBES) * (math.sqrt(5) - 1) / 2) % 1
+    return np.unravel_index((shares * math.prod(shape)).astype(np.intp), shape)
+
+
+def _tensor_range(tensor: Any) -> tuple[float, float]:
+    tensor = in_memory_order(tensor)
+    if tensor.is_contiguous() or not tensor.is_cpu:
+        low, high = tensor.aminmax()
+        return low.item(), high.item()
+    # aminmax copies a tensor with gaps, so it gets a slab at a time.
+    ends = np.array([[end.item() for end in slab.aminmax()] for slab in slabs(tensor, 4 * BLOCK)])
+    return float(ends.min()), float(ends.max())
+
+
+def finite_range(array: Any) -> tuple[float, float] | None:
+    """The smallest and largest finite value, or None if there is none. Of complex numbers, that of both parts."""
+    array = bare(array)
+    if has_torch_kernels(array) and size(array):
+        low, high = _tensor_range(array)
+        if math.isfinite(low) and math.isfinite(high):
+            return low, high
+    ends = []
+    for block in blocks(array):
+        if block.dtype.kind == "c":
+            block = np.stack([block.real, block.imag])
+        low, high = np.fmin.reduce(block, axis=None), np.fmax.reduce(block, axis=None)  # These pass over NaN.
+        if np.isfinite(low) and np.isfinite(high):
+            ends += [low, high]
+        elif not np.isnan(low) and (finite := block[np.isfinite(block)]).size:
+            ends += [finite.min(), finite.max()]
+    return (min(ends).item(), max(ends).item()) if ends else None
+
+
+def beyond_half(block: np.ndarray) -> np.ndarray:
+    """The mask of the finite values that are too large for float16."""
+    if block.dtype.kind == "c":
+        return beyond_half(block.real) | beyond_half(block.imag)
+    return ((block > HALF_MAX) | (block < -HALF_MAX)) & np.isfinite(block)
+
+
+def fits_half(array: Any) -> bool:
+    """Whether float16 can hold every finite value."""
+    ends = finite_range(array)
+    return ends is None or (ends[0] >= -HALF_MAX and ends[1] <= HALF_MAX)
+
+
+def bounding_box(array: Any, test: Test) -> Box | None:
+    """For each axis, the start and stop of the elements that pass `test`. None if none does."""
+    mask = np.asarray(test(to_numpy(bare(array))))
+    if not mask.any():
+        return None
+    box = []
+    for axis in range(mask.ndim):
+        hits = np.flatnonzero(mask.any(axis=tuple(other for other in range(mask.ndim) if other != axis)))
+        box.append((int(hits[0]), int(hits[-1]) + 1))
+    return tuple(box)
+
+
+def affine_fault(affine: Any) -> str | None:
+    """What is wrong with a voxel-to-world matrix, or a stack of them: "non-finite", "singular" or None."""
+    matrix = to_numpy(bare(affine)).astype(np.float64, copy=False)
+    if not np.isfinite(matrix).all():
+        return "non-finite"
+    if matrix.ndim < 2 or matrix.shape[-1] != matrix.shape[-2] or matrix.shape[-1] < 2:
+        return None
+    # Each axis is scaled to length about 1, so that the micrometres of microscopy are as good as millimetres.
+    axes = matrix[..., :-1, :-1]
+    lengths = np.abs(axes).max(axis=-2, keepdims=True)
+    return None if lengths.all() and (np.abs(np.linalg.det(axes / lengths)) > _FLATTEST_VOXEL).all() else "singular"
