@@ -1,0 +1,1 @@
+"""Terminal tables and HTML pages, made from records alone."""

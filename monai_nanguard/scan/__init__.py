@@ -1,0 +1,1 @@
+"""The dataset scan: sources, workers and findings."""

@@ -1,0 +1,39 @@
+"""Writes a result file whole or not at all."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from pathlib import Path
+
+from monai_nanguard.errors import NanGuardError
+
+
+def write_whole(path: str | os.PathLike[str], text: str, *, private: bool = False, fix: str = "") -> Path:
+    """Write the text, so that a full disk leaves an earlier file as it was.
+
+    Args:
+        path: The file. Missing folders are made.
+        text: Its content.
+        private: Let only its owner read it, as befits pictures of patients.
+        fix: What to do if it cannot be written.
+    """
+    path = Path(path).expanduser()
+    try:
+        if path.exists() and not path.is_file():  # Such as /dev/stdout, which must not be replaced.
+            path.write_text(text, encoding="utf-8")
+            return path
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+        try:
+            handle = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if private else 0o666)
+            with open(handle, "w", encoding="utf-8") as file:
+                file.write(text)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise NanGuardError(
+            f"Cannot write {path}: {error.strerror or error}. {fix or 'Choose another place.'}"
+        ) from error
+    return path
