@@ -89,14 +89,20 @@ def to_numpy(array: Any) -> np.ndarray:
     return array.numpy(force=True)
 
 
+def memory_order(array: Any) -> list[int]:
+    """The axes of a `bare` array, from the slowest in memory to the fastest."""
+    strides = array.strides if isinstance(array, np.ndarray) else array.stride()
+    return sorted(range(array.ndim), key=lambda axis: -abs(strides[axis]))
+
+
 def in_memory_order(array: Any) -> Any:
     """A view of a `bare` array whose last axis is the fastest in memory. It is flat if there are no gaps."""
     if isinstance(array, np.ndarray):
         if not array.flags.c_contiguous:
-            array = array.transpose(sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis])))
+            array = array.transpose(memory_order(array))
         return array.reshape(-1) if array.flags.c_contiguous else array
     if not array.is_contiguous():
-        array = array.permute(sorted(range(array.ndim), key=array.stride, reverse=True))
+        array = array.permute(memory_order(array))
     return array.view(-1) if array.is_contiguous() else array
 
 

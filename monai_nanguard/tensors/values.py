@@ -31,7 +31,6 @@ HALF_MAX = 65504.0
 Box = tuple[tuple[int, int], ...]
 Test = Callable[[np.ndarray], np.ndarray]
 
-_PROBES = 64
 _FLATTEST_VOXEL = 1e-6  # Volume of a voxel with unit edges. Below it, the axes lie in one plane but for rounding.
 
 
@@ -68,10 +67,10 @@ def count_non_finite(array: Any) -> tuple[int, int]:
         return (0, 0) if all_finite(array) else (int(array.isnan().sum()), int(array.isinf().sum()))
     nan = bad = 0
     for block in blocks(array):
-        if found := block.size - np.count_nonzero(np.isfinite(block)):
+        if found := block.size - int(np.count_nonzero(np.isfinite(block))):
             bad += found
-            nan += np.count_nonzero(np.isnan(block))
-    return int(nan), int(bad - nan)
+            nan += int(np.count_nonzero(np.isnan(block)))
+    return nan, bad - nan
 
 
 def count_where(array: Any, test: Test) -> int:
@@ -89,20 +88,23 @@ def is_blank(array: Any) -> bool:
     return bool((sample == first).all()) and all((block == first).all() for block in blocks(array))
 
 
-def probe(array: Any) -> np.ndarray:
+def probe(array: Any, count: int = 64) -> np.ndarray:
     """A few elements from all over a `bare`, non-empty array: enough to prove most volumes not blank."""
     array = in_memory_order(array)
-    places = _probe_places(tuple(array.shape))
+    places = _probe_places(tuple(array.shape), count)
     if numpy_can_view(array):
         return to_numpy(array)[places]
     return to_numpy(array[tuple(axis.tolist() for axis in places)])
 
 
 @lru_cache(maxsize=64)
-def _probe_places(shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
+def _probe_places(shape: tuple[int, ...], count: int) -> tuple[np.ndarray, ...]:
+    total = math.prod(shape)
+    if total <= count:
+        return np.unravel_index(np.arange(total), shape)
     # Steps of the golden ratio do not fall into line with rows and slices, as even steps would with a border.
-    shares = (0.5 + np.arange(_PROBES) * (math.sqrt(5) - 1) / 2) % 1
-    return np.unravel_index((shares * math.prod(shape)).astype(np.intp), shape)
+    shares = (0.5 + np.arange(count) * (math.sqrt(5) - 1) / 2) % 1
+    return np.unravel_index((shares * total).astype(np.intp), shape)
 
 
 def _tensor_range(tensor: Any) -> tuple[float, float]:
@@ -126,12 +128,17 @@ def finite_range(array: Any) -> tuple[float, float] | None:
     for block in blocks(array):
         if block.dtype.kind == "c":
             block = np.stack([block.real, block.imag])
-        low, high = np.fmin.reduce(block, axis=None), np.fmax.reduce(block, axis=None)  # These pass over NaN.
-        if np.isfinite(low) and np.isfinite(high):
+        low, high = _range_without_nan(block)
+        if np.isinf(low) or np.isinf(high):
+            with np.errstate(invalid="ignore"):
+                low, high = _range_without_nan(block - block + block)  # Inf becomes NaN, faster than by any mask.
+        if not np.isnan(low):
             ends += [low, high]
-        elif not np.isnan(low) and (finite := block[np.isfinite(block)]).size:
-            ends += [finite.min(), finite.max()]
     return (min(ends).item(), max(ends).item()) if ends else None
+
+
+def _range_without_nan(block: np.ndarray) -> tuple[Any, Any]:
+    return np.fmin.reduce(block, axis=None), np.fmax.reduce(block, axis=None)
 
 
 def beyond_half(block: np.ndarray) -> np.ndarray:

@@ -1,0 +1,123 @@
+"""The detector: refuses, logs or flags a volume that would spoil training."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+from monai.config import KeysCollection
+from monai.transforms import MapTransform, Transform
+from monai.transforms.traits import LazyTrait
+from monai.utils import TransformBackends
+
+from monai_nanguard.errors import ArgumentError, BadVolumeError
+from monai_nanguard.logs import logger
+from monai_nanguard.tensors.faults import KINDS, describe, find_faults
+from monai_nanguard.transforms import arguments, volumes
+
+DEFAULT_CHECKS = ("nan", "inf", "empty", "blank", "affine")
+_FINE_IN_A_LABEL = ("empty", "blank")
+
+
+class _LeavesPendingOperations(LazyTrait):
+    """Compose resamples before any transform that is not lazy, which would change a lazy pipeline's voxels."""
+
+    @property
+    def lazy(self) -> bool:
+        return True
+
+    @lazy.setter
+    def lazy(self, enabled: bool) -> None:
+        """A check has nothing to put off, so there is nothing to switch."""
+
+    @property
+    def requires_current_data(self) -> bool:
+        return False
+
+
+class CheckVolume(Transform, _LeavesPendingOperations):
+    """Checks a volume and passes it on unchanged. A clean one is read once and not copied.
+
+    Blank crops are ordinary, so this belongs before cropping. In a lazy pipeline it sees the voxels from before the
+    pending operations.
+
+    Args:
+        checks: Any of "nan", "inf", "empty" (no voxels), "blank" (all voxels equal), "affine" (non-finite or
+            singular) and "half_range" (a value that float16 cannot hold).
+        action: "raise" raises `BadVolumeError`, and "warn" logs its message. "flag" returns a MetaTensor whose
+            `meta["issues"]` has the kinds found, joined by commas.
+
+    Example:
+        >>> Compose([LoadImage(), CheckVolume(), EnsureChannelFirst(), NormalizeIntensity()])
+    """
+
+    backend = [TransformBackends.TORCH, TransformBackends.NUMPY]
+
+    def __init__(self, checks: Sequence[str] | str = DEFAULT_CHECKS, action: str = "raise") -> None:
+        self.checks = tuple(arguments.choice("Each of checks", check, KINDS) for check in arguments.several(checks))
+        if not self.checks:
+            raise ArgumentError(f"checks is empty. Choose from {', '.join(map(repr, KINDS))}.")
+        self.action = arguments.choice("action", action, arguments.ACTIONS)
+
+    def __call__(self, img: Any, lazy: bool | None = None) -> Any:
+        issues = self._check(img)
+        return volumes.noted(img, "issues", issues) if self.action == "flag" else img
+
+    def _check(self, value: Any, sample: Any = None, key: Hashable = None, is_label: bool = False) -> str:
+        """Raise or log as the action says, and return the kinds found."""
+        volume = volumes.as_volume(value, "CheckVolume", key)
+        checks = self.checks
+        if is_label or not volume.ndim:  # A single number is always constant.
+            checks = tuple(check for check in checks if check not in _FINE_IN_A_LABEL)
+        faults = find_faults(volume, checks, volumes.metadata(volume, sample, key).get("affine"))
+        if faults and self.action != "flag":
+            message = describe(faults, volumes.subject(volumes.file_of(volume, sample, key), key))
+            if key not in (None, "image") and any(fault.kind in _FINE_IN_A_LABEL for fault in faults):
+                message += f"\nIf {key!r} is a label, add it to label_keys: labels may be empty or blank."
+            if self.action == "raise":
+                raise BadVolumeError(message)
+            logger.warning(message)
+        return ",".join(fault.kind for fault in faults)
+
+
+class CheckVolumed(MapTransform, _LeavesPendingOperations):
+    """Dictionary version of `CheckVolume`.
+
+    Args:
+        keys: The entries to check.
+        checks: Any of "nan", "inf", "empty", "blank", "affine" and "half_range".
+        action: "raise" raises `BadVolumeError`, and "warn" logs its message. "warn" and "flag" write `{key}_issues`:
+            the kinds found, joined by commas, or "" for a clean or missing entry.
+        label_keys: The keys that may be empty or blank.
+        allow_missing_keys: Pass over keys that a sample lacks.
+
+    Example:
+        >>> Compose([LoadImaged(["image", "label"]), CheckVolumed(["image", "label"]), ...])
+    """
+
+    backend = CheckVolume.backend
+
+    def __init__(
+        self,
+        keys: KeysCollection,
+        checks: Sequence[str] | str = DEFAULT_CHECKS,
+        action: str = "raise",
+        label_keys: KeysCollection = volumes.LABEL_KEYS,
+        allow_missing_keys: bool = False,
+    ) -> None:
+        super().__init__(arguments.key_names(keys), arguments.switch("allow_missing_keys", allow_missing_keys))
+        self.checker = CheckVolume(checks, action)
+        self.label_keys = arguments.several(label_keys)
+
+    def __call__(self, data: Mapping[Hashable, Any], lazy: bool | None = None) -> dict[Hashable, Any]:
+        sample = volumes.as_dictionary(data, self)
+        issues = {
+            key: self.checker._check(sample[key], sample, key, key in self.label_keys)
+            for key in self.key_iterator(sample)
+        }
+        if self.checker.action != "raise":
+            sample.update({f"{key}_issues": issues.get(key, "") for key in self.keys})
+        return sample
+
+
+CheckVolumeD = CheckVolumeDict = CheckVolumed

@@ -1,0 +1,122 @@
+"""What a traced pipeline did to a sample, as records, and the story that they tell."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from monai_nanguard.tensors.faults import ADVICE
+from monai_nanguard.transforms.volumes import subject
+
+_LONGEST_STORY = 5  # Events for one key. Each resampling spreads NaN a little further, which is no news.
+
+
+@dataclass(frozen=True)
+class Counts:
+    """How many of a volume's voxels are NaN and infinite, and how many it has."""
+
+    nan: int = 0
+    inf: int = 0
+    voxels: int = 0
+
+    @property
+    def bad(self) -> int:
+        """The number of non-finite voxels."""
+        return self.nan + self.inf
+
+    def __str__(self) -> str:
+        parts = [f"{count:,} {name}" for count, name in ((self.nan, "NaN"), (self.inf, "Inf")) if count]
+        return f"{' and '.join(parts) or '0'} of {self.voxels:,} voxels"
+
+
+@dataclass(frozen=True)
+class TraceEvent:
+    """One change for the worse, or the end of one, in one entry of a sample.
+
+    Attributes:
+        kind: "file" (it was there as loaded), "input" (it was there when the pipeline got the array), "made",
+            "spread", "hid" (it is gone, but nothing mended it), "filled" (a sanitizer mended it) or "blanked".
+        fault: "nan", "inf" (and no NaN), "blank", "empty" or "affine". The last comes only with "file" and "input".
+        key: The sample's key as text, or None if the sample is a bare array.
+        file: The path as loaded, or "" if it is not known.
+        transform: The class or function. Lazy transforms that were resampled together are joined by " + ". "" for
+            "input".
+        position: Its index in the Compose, from 0. "3.1" is the second inside the fourth. Joined as `transform` is.
+        before: The counts before the transform.
+        after: The counts after it.
+        cropped: Whether the transform left fewer spatial voxels than it got.
+        source: For "spread" into a new key, the key that the values came from.
+    """
+
+    kind: str
+    fault: str
+    key: str | None
+    file: str
+    transform: str
+    position: str
+    before: Counts
+    after: Counts
+    cropped: bool = False
+    source: str | None = None
+
+    @property
+    def text(self) -> str:
+        """The event as a clause, without file and key."""
+        who = f"{self.transform} (position {self.position})"
+        if self.kind in ("file", "input"):
+            what = {"blank": "is blank", "empty": "has no voxels", "affine": "has a non-finite or singular affine"}
+            holder = f"the file, as read by {who}," if self.kind == "file" else "the input"
+            return f"{holder} {what.get(self.fault, f'already holds {self.after}')}"
+        if self.fault == "empty":
+            return f"{who} left none of its {self.before.voxels:,} voxels"
+        if self.kind == "blanked":
+            return f"{who} blanked it{' by cropping' if self.cropped else ''}: {self.after.voxels:,} equal voxels"
+        if self.kind == "made":
+            return f"{who} made {self.after}, from 0 before"
+        if self.source is not None:
+            return f"{who} spread {self.after} into it from key {self.source!r}"
+        verb = "hid them by cropping" if self.kind == "hid" and self.cropped else f"{self.kind} them"
+        return f"{who} {verb}, from {self.before.bad:,} to {self.after}"
+
+
+def _by_key(events: Sequence[TraceEvent]) -> list[list[TraceEvent]]:
+    groups: dict[str | None, list[TraceEvent]] = {}
+    for event in events:
+        groups.setdefault(event.key, []).append(event)
+    return list(groups.values())
+
+
+def story(events: Sequence[TraceEvent]) -> str:
+    """One sentence for each key that something happened to, all on one line. "" if nothing did."""
+    sentences = []
+    for group in _by_key(events):
+        clauses = [event.text for event in group]
+        if len(clauses) > _LONGEST_STORY:
+            clauses[_LONGEST_STORY - 2 : -1] = [f"{len(clauses) - _LONGEST_STORY + 1} more changes followed"]
+        sentences.append(f"{subject(group[0].file, group[0].key)}: {'; '.join(clauses)}.")
+    return " ".join(sentences)
+
+
+def unmended(events: Sequence[TraceEvent]) -> list[TraceEvent]:
+    """The events that make the sample bad: NaN, Inf or no voxels, unless a sanitizer came in time."""
+    serious: list[TraceEvent] = []
+    for event in events:
+        if event.kind == "filled":
+            # The values may have come from other keys, such as the parts of a concatenation.
+            mended = {event.key, *(earlier.source for earlier in serious if earlier.key == event.key)}
+            serious = [earlier for earlier in serious if earlier.key not in mended]
+        elif event.fault in ("nan", "inf", "empty"):
+            serious.append(event)
+    return serious
+
+
+def advice(event: TraceEvent) -> str:
+    """What to do about the first of the `unmended` events."""
+    if event.fault == "empty" or event.kind == "file":
+        return ADVICE[event.fault]
+    if event.kind == "input":
+        return "Put FillNonFinited first in the pipeline. If the sample comes from a persistent cache, clear that too."
+    return (
+        f"The pipeline made this, not the file. Check what {event.transform} does with this case's values, "
+        "or put FillNonFinited right after it."
+    )
