@@ -11,6 +11,7 @@ import typer
 from monai_nanguard import __version__
 from monai_nanguard.errors import NanGuardError
 from monai_nanguard.logs import printable
+from monai_nanguard.scan.cases import MAX_VOXELS
 
 COULD_NOT_RUN = 2
 
@@ -31,6 +32,47 @@ def _options(
     ] = False,
 ) -> None:
     """Find NaNs in medical images before training, and explain the ones that a guard caught."""
+
+
+@app.command()
+def scan(
+    paths: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="PATH...", help="Image files, folders, JSON datalists, CSV or TSV tables."),
+    ] = None,
+    bundle: Annotated[
+        list[str] | None,
+        typer.Option(metavar="CONFIG", help="Run this bundle's training data through its preprocessing. Repeatable."),
+    ] = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Override a config value, such as dataset_dir. Repeatable."),
+    ] = None,
+    dataset: Annotated[
+        str | None, typer.Option(metavar="ID", help="The bundle's dataset to scan, if not the one that it trains on.")
+    ] = None,
+    draws: Annotated[int, typer.Option(metavar="N", help="Draws of the bundle's random transforms per case.")] = 4,
+    json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write all findings to this file.")] = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page with slices of bad volumes.")] = None,
+    workers: Annotated[
+        int | None, typer.Option(metavar="N", help="Processes; by default one per core. 0 scans in this one.")
+    ] = None,
+    max_voxels: Annotated[
+        int, typer.Option(metavar="N", help="Refuse a file whose header claims more voxels.")
+    ] = MAX_VOXELS,
+    data_root: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The folder that a list's relative paths start from.")
+    ] = None,
+) -> None:
+    """Find bad files before training on them.
+
+    Looks for NaN, Inf, blank, empty and unreadable images, bad affines, and labels that do not fit their image.
+    Exits 0 if it found no errors, 1 if it did, 2 if it could not run, and 130 after Ctrl-C.
+    """
+    from monai_nanguard.cli.scan_command import run_scan
+
+    options = {"draws": draws, "workers": workers, "max_voxels": max_voxels, "data_root": data_root}
+    raise typer.Exit(run_scan(paths or (), bundle or (), settings or (), dataset, json, html, **options))
 
 
 @app.command()

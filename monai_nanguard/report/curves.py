@@ -61,7 +61,7 @@ def draw_curves(run: Run) -> str | None:
     plots[-1].xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     figure.align_ylabels(plots)
     file = io.BytesIO()
-    figure.savefig(file, format="png", dpi=150, metadata={"Software": None})
+    figure.savefig(file, format="png", dpi=150)
     return png_uri(file.getvalue())
 
 

@@ -10,11 +10,7 @@ from markupsafe import Markup
 
 from monai_nanguard import __version__
 from monai_nanguard.logs import printable
-
-
-def counted(number: int, noun: str) -> str:
-    """`1 file`, `1,200 files`."""
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+from monai_nanguard.scan.output import counted
 
 
 def png_uri(content: bytes) -> str:

@@ -41,6 +41,6 @@ def paint(slices: Iterable[Slice]) -> list[Picture]:
         for mark, colour in COLOURS.items():
             rgb[piece.marks == mark] = colour
         file = io.BytesIO()
-        imsave(file, rgb, format="png", metadata={"Software": None})
+        imsave(file, rgb, format="png")
         pictures.append(Picture(piece.caption, png_uri(file.getvalue())))
     return pictures

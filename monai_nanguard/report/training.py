@@ -13,9 +13,9 @@ from monai_nanguard.incidents.records import Incident, Run, some
 from monai_nanguard.logs import printable
 from monai_nanguard.report.batches import view_batch
 from monai_nanguard.report.curves import draw_curves
-from monai_nanguard.report.page import counted, render
+from monai_nanguard.report.page import render
 from monai_nanguard.report.verdict import Verdict, judge_all, when
-from monai_nanguard.scan.output import write_whole
+from monai_nanguard.scan.output import counted, write_whole
 
 # These keep the page small enough to open and to send, however much the folder holds.
 _RUNS_WITH_CURVES = 8

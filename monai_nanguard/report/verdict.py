@@ -8,7 +8,7 @@ from datetime import datetime
 
 from monai_nanguard.explain.patterns import Group, Groups, headline, heavy_loss, patterns
 from monai_nanguard.incidents.records import Incident, Run
-from monai_nanguard.report.page import counted
+from monai_nanguard.scan.output import counted
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Writes a result file whole or not at all."""
+"""What the scan and the reports share for their output: wording counts, and writing a file whole or not at all."""
 
 from __future__ import annotations
 
@@ -7,6 +7,11 @@ import uuid
 from pathlib import Path
 
 from monai_nanguard.errors import NanGuardError
+
+
+def counted(number: int, noun: str) -> str:
+    """`1 file`, `1,200 files`."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def write_whole(path: str | os.PathLike[str], text: str, *, private: bool = False, fix: str = "") -> Path:

@@ -1,0 +1,71 @@
+"""The unit of a scan's work, and what comes back from it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from monai_nanguard.scan.result import Finding, worst_first
+
+if TYPE_CHECKING:
+    from monai_nanguard.scan.slices import Slice
+
+# About 15 times a whole-body CT of 512 x 512 x 1,000.
+MAX_VOXELS = 4_000_000_000
+MOST_PICTURES = 24
+
+
+class Member(NamedTuple):
+    """One file of a case, or a folder of DICOM slices, with the key or column that listed it."""
+
+    path: str
+    label: bool = False
+    key: str | None = None
+
+
+class Case(NamedTuple):
+    """Images and the labels that belong to them.
+
+    Attributes:
+        members: The files.
+        loose: Whether a label need only fit one of the images, since it is a guess that they all share a grid.
+        row: Its entry in a list, which may hold more than files, such as a class or boxes.
+        files_only: Whether it is kept out of the preprocessing.
+    """
+
+    members: tuple[Member, ...]
+    loose: bool = False
+    row: Mapping[Any, Any] | None = None
+    files_only: bool = False
+
+
+def case_name(case: Case, number: int) -> str:
+    """What to call a case: its first image, or its place in the dataset if it has no files."""
+    return min(case.members, key=lambda member: member.label).path if case.members else f"item {number}"
+
+
+@dataclass
+class Harvest:
+    """The findings of some cases. Harvests add up to the same whole in any order."""
+
+    scanned: int = 0
+    files: set[str] = field(default_factory=set)
+    findings: set[Finding] = field(default_factory=set)
+    slices: dict[Finding, tuple[Slice, ...]] = field(default_factory=dict)
+
+    def add(self, other: Harvest) -> None:
+        """Take over another harvest. Pictures are kept for the worst findings only, which bounds the memory."""
+        self.scanned += other.scanned
+        self.files |= other.files
+        self.findings |= other.findings
+        if other.slices:
+            slices = {**self.slices, **other.slices}
+            self.slices = {finding: slices[finding] for finding in sorted(slices, key=worst_first)[:MOST_PICTURES]}
+
+    def note(self, findings: Iterable[Finding], slices: tuple[Slice, ...] = ()) -> None:
+        """Add the findings of one volume. Its slices go with the worst of them."""
+        ranked = sorted(findings, key=worst_first)
+        self.findings.update(ranked)
+        if ranked and slices:
+            self.slices[ranked[0]] = slices

@@ -1,0 +1,114 @@
+"""Turns the paths that a user names into cases."""
+
+from __future__ import annotations
+
+import glob
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from monai_nanguard.errors import ArgumentError
+from monai_nanguard.logs import logger, printable
+from monai_nanguard.scan.cases import Case, Member
+from monai_nanguard.scan.folders import is_nnunet, read_folder
+from monai_nanguard.scan.formats import format_by_name, is_dicom
+from monai_nanguard.scan.lists import TABLE_SUFFIXES, json_rows, read_json, table_rows
+from monai_nanguard.scan.records import best_base, cases_of_list
+from monai_nanguard.scan.roles import pair, path_is_label
+
+_READS = "The scan reads NIfTI, Analyze, MGH, MINC, PAR/REC, AFNI, NRRD, DICOM, MetaImage, NumPy and pictures."
+
+
+def find_cases(paths: Sequence[str | os.PathLike[str]], data_root: str | None = None) -> list[Case]:
+    """The cases of any mix of image files, folders and lists, each once.
+
+    Raises:
+        ArgumentError: If a folder or list does not exist or cannot be understood, or there is no image at all.
+    """
+    names = [name for path in paths for name in _expand(os.fsdecode(path))]
+    cases: list[Case] = []
+    unpaired: list[Member] = []
+    empty = []
+    for name in names:
+        listed, others = _read_source(name, data_root)
+        cases += listed
+        unpaired += others
+        if not listed and not others:
+            empty.append(name)
+    if not cases and not unpaired:
+        raise ArgumentError(f"Found no images in {', '.join(empty[:3]) or 'an empty list'}. {_READS}")
+    if len(names) < 10 or len(empty) < 3:  # A shell's `*` brings stray files along, which need no mention each.
+        for name in empty:
+            logger.warning(printable(f"Found no images in {name}."))
+    cases += pair({os.path.abspath(member.path): member for member in _as_series(unpaired)}.values())
+    cases = _each_once(cases)
+    if not any(os.path.lexists(member.path) for case in cases for member in case.members):
+        raise ArgumentError(f"{cases[0].members[0].path} does not exist.")
+    return cases
+
+
+def _expand(name: str) -> list[str]:
+    """The path as the user meant it. Windows' shells and Python leave `*` and `~` to the program."""
+    if not name:
+        raise ArgumentError("The path is empty. Name a file, a folder or a list; `.` is the current folder.")
+    name = os.path.expanduser(name)
+    matches = [] if os.path.lexists(name) else sorted(glob.glob(name, recursive=True))
+    return [str(Path(match)) for match in matches or [name]]
+
+
+def _read_source(name: str, data_root: str | None) -> tuple[list[Case], list[Member]]:
+    if os.path.isdir(name):
+        if not os.access(name, os.R_OK | os.X_OK):
+            raise ArgumentError(f"Cannot read {name}: Permission denied.")
+        return read_folder(name)
+    if os.path.basename(name).startswith("._"):
+        return [], []
+    if format_by_name(name) or is_dicom(name):
+        return [], [Member(name, path_is_label(name))]
+    if not os.path.exists(name):
+        raise ArgumentError(f"{name} does not exist.")
+    folder = os.path.dirname(name)
+    bases = [data_root] if data_root else [folder, "", os.path.normpath(os.path.join(folder, os.pardir))]
+    if name.lower().endswith(".json"):
+        content = read_json(name)
+        if is_nnunet(content):
+            return read_folder(data_root or folder or ".")
+        rows = [] if isinstance(content, dict) and "findings" in content else list(json_rows(content))
+    elif name.lower().endswith(TABLE_SUFFIXES):
+        rows = table_rows(name, bases)
+    elif name.lower().endswith((".xlsx", ".xls", ".ods")):
+        raise ArgumentError(f"{name} is a workbook. Save its sheet as CSV and scan that.")
+    else:
+        return [], []
+    cases = cases_of_list(rows, best_base(rows, bases))
+    if cases and not any(os.path.lexists(member.path) for case in cases for member in case.members):
+        raise ArgumentError(
+            f"None of the files that {name} lists exists; the first is {cases[0].members[0].path}. "
+            "If its paths are relative to another folder, name that with --data-root (data_root in Python)."
+        )
+    return cases, []
+
+
+def _as_series(members: list[Member]) -> list[Member]:
+    """`folder/*.dcm` means the folder's series, of which one slice may well be blank."""
+    slices: dict[str, set[str]] = defaultdict(set)
+    for member in members:
+        if not os.path.isdir(member.path) and is_dicom(member.path):
+            slices[os.path.dirname(member.path)].add(member.path)
+    whole = {}
+    for folder, paths in slices.items():
+        if len(paths) > 1 and os.path.isdir(folder or "."):
+            beside = (str(Path(folder, name)) for name in os.listdir(folder or ".") if not name.startswith("."))
+            if all(path in paths or not is_dicom(path) for path in beside):
+                whole.update(dict.fromkeys(paths, folder or "."))
+    return [member._replace(path=whole.get(member.path, member.path)) for member in members]
+
+
+def _each_once(cases: list[Case]) -> list[Case]:
+    """Folds list a case again and again, and a folder holds the files that its list names."""
+    unique: dict[tuple[str, ...], Case] = {}
+    for case in cases:
+        unique.setdefault(tuple(sorted(os.path.abspath(member.path) for member in case.members)), case)
+    paired = {path for paths in unique if len(paths) > 1 for path in paths}
+    return [case for paths, case in unique.items() if len(paths) > 1 or paths[0] not in paired]
