@@ -1,0 +1,49 @@
+"""A bad batch in a form that `torch.load(weights_only=True)` accepts."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from monai_nanguard.explain.batch import Batch
+from monai_nanguard.tensors.nests import plain
+
+_MOST_SAMPLES = 4
+
+
+def batch_record(batch: Batch, guilty: Sequence[int], iteration: int) -> dict[str, Any]:
+    """The whole batch, and for the report the fields of its guilty samples, or else of its first ones."""
+    shown = list(guilty or range(batch.size))[:_MOST_SAMPLES]
+    fields = [
+        {"key": field.key, "sample": index, "role": field.role, "tensor": _storable(values)}
+        for field in batch.fields
+        for index, values in enumerate(field.tensor, field.first)
+        if index in shown and (field.role != "other" or values.ndim > 1)
+    ]
+    return {"iteration": iteration, "batch": _storable(batch.nest), "names": batch.names(), "fields": fields}
+
+
+def _storable(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return plain(value).to("cpu", copy=True)  # A view would drag its whole volume into the file.
+    if isinstance(value, np.ndarray | np.generic):
+        if value.dtype.kind in "fiub" and value.itemsize <= 8:
+            return torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
+        return str(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {
+            _storable(key) if isinstance(key, int | str) else str(key): _storable(item) for key, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [_storable(item) for item in value]
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    return str(value) if isinstance(value, str | os.PathLike) else f"<{type(value).__name__}>"

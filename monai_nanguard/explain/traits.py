@@ -1,0 +1,84 @@
+"""What sets a batch apart: blank inputs, empty targets and non-finite values."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from monai_nanguard.explain.batch import Batch, Field
+from monai_nanguard.tensors.fused import Numbers, Probe, can_be_non_finite, describe
+
+_NO_MIN_MAX = (torch.uint16, torch.uint32, torch.uint64)
+_MOST_CHANNELS = 512
+
+
+@dataclass(frozen=True)
+class Traits:
+    """The samples with a `blank` input or an `empty` target, the `non_finite` fields and the `largest` input."""
+
+    batch: Batch
+    blank: tuple[int, ...]
+    empty: tuple[int, ...]
+    non_finite: tuple[Field, ...]
+    largest: float
+
+    def names(self) -> list[str]:
+        """The traits present, as `patterns` counts them."""
+        return ["blank_input"] * bool(self.blank) + ["empty_target"] * bool(self.empty)
+
+
+class Measurement:
+    """Queues a batch's extremes on a probe, so that they travel with a read that is made anyway."""
+
+    def __init__(self, batch: Batch, probe: Probe) -> None:
+        self._batch = batch
+        self._extremes: list[tuple[Field, Numbers, Numbers]] = []
+        self._totals: list[tuple[Field, Numbers]] = []
+        for field in batch.fields:
+            tensor = field.tensor
+            if not tensor.numel():
+                continue
+            spatial = tensor.ndim > (2 if field.role == "target" else 1) and tensor[0].numel() > 1
+            if field.role != "other" and spatial and not tensor.is_complex():
+                tensor = tensor.float() if tensor.dtype in _NO_MIN_MAX else tensor
+                by_channel = field.role == "target" and tensor.shape[1] <= _MOST_CHANNELS
+                axes = tuple(range(1 + by_channel, tensor.ndim))
+                self._extremes.append((field, probe.copy(tensor.amin(axes)), probe.copy(tensor.amax(axes))))
+            elif can_be_non_finite(tensor):
+                self._totals.append((field, probe.total(tensor)))
+
+    def traits(self) -> Traits:
+        """The result, once the probe has been read."""
+        blank: set[int] = set()
+        empty: set[int] = set()
+        largest = 0.0
+        suspects = [field for field, total in self._totals if total.suspects()]
+        for field in self._batch.with_role("target"):
+            if not field.tensor.numel():
+                empty.update(range(field.first, field.first + len(field.tensor)))
+        for field, lows, highs in self._extremes:
+            if lows.suspects() or highs.suspects():
+                suspects.append(field)
+            channels = len(lows.values) // len(field.tensor)
+            for index in range(len(field.tensor)):
+                low, high = (side.values[index * channels : (index + 1) * channels] for side in (lows, highs))
+                if field.role == "input":
+                    largest = max(largest, *(abs(value) for value in (0.0, *low, *high) if math.isfinite(value)))
+                    if low == high:
+                        blank.add(field.first + index)
+                elif low == high and not any(
+                    high[1:] if channels > 1 else high
+                ):  # One-hot labels start with background.
+                    empty.add(field.first + index)
+        non_finite = tuple(field for field in suspects if describe(field.tensor))
+        return Traits(self._batch, tuple(sorted(blank)), tuple(sorted(empty)), non_finite, largest)
+
+
+def measure(batch: object) -> Traits:
+    """The traits of a batch, read at once."""
+    probe = Probe()
+    measurement = Measurement(Batch(batch), probe)
+    probe.read()
+    return measurement.traits()

@@ -1,0 +1,117 @@
+"""Checks on many tensors at once, at the price of one device-to-host read."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from monai_nanguard.tensors.values import count_non_finite
+
+_WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+_HALF = (torch.float16, torch.bfloat16)
+
+
+def can_be_non_finite(tensor: Tensor) -> bool:
+    """Whether the tensor holds floating-point data."""
+    return (tensor.dtype.is_floating_point or tensor.dtype.is_complex) and not tensor.is_meta
+
+
+def stored_values(tensor: Tensor) -> Tensor:
+    """The dense values of a tensor of any layout."""
+    if tensor.is_sparse:
+        return tensor.coalesce()._values()
+    return tensor if tensor.layout == torch.strided and not tensor.is_nested else tensor.values()
+
+
+def describe(array: object) -> str | None:
+    """`"NaN"`, `"Inf"` or `"NaN and Inf"`, or `None` if the array is finite after all."""
+    if isinstance(array, float):
+        return None if math.isfinite(array) else "NaN" if math.isnan(array) else "Inf"
+    nan, inf = count_non_finite(array)
+    return " and ".join(["NaN"] * bool(nan) + ["Inf"] * bool(inf)) or None
+
+
+class Numbers:
+    """Numbers that a `Probe` is computing. `values` holds them once it has been read."""
+
+    def __init__(self, count: int) -> None:
+        self.values = [0.0] * count
+
+    def norm(self) -> float:
+        """The Euclidean norm of the values; NaN if one of them is."""
+        return math.nan if math.isnan(sum(self.values)) else math.hypot(*self.values)
+
+    def suspects(self) -> list[int]:
+        """The positions of the non-finite values. A sum or norm may merely have overflowed, so confirm them."""
+        if math.isfinite(sum(self.values)):
+            return []
+        return [index for index, value in enumerate(self.values) if not math.isfinite(value)]
+
+
+class Probe:
+    """Queues reductions on their devices, and fetches all the results together."""
+
+    def __init__(self) -> None:
+        self._queued: dict[torch.device, list[tuple[Tensor, Numbers, Sequence[int]]]] = {}
+
+    def norms(self, tensors: Sequence[Tensor]) -> Numbers:
+        """Each floating-point tensor's norm, in two operations per device and dtype."""
+        numbers = Numbers(len(tensors))
+        groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
+        with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
+            dense = [tensor if tensor.layout == torch.strided else stored_values(tensor) for tensor in tensors]
+            for index, tensor in enumerate(dense):
+                groups.setdefault((tensor.device, tensor.dtype), []).append(index)
+            for (_, dtype), places in groups.items():
+                group = [dense[index] for index in places]
+                if dtype not in _WIDE and dtype not in _HALF:
+                    group = [tensor.float() for tensor in group]
+                norms = torch._foreach_norm(group, 2, dtype=torch.float32 if dtype in _HALF else None)
+                self._queue(torch.stack(norms), numbers, places)
+        return numbers
+
+    def total(self, tensor: Tensor) -> Numbers:
+        """A floating-point tensor's sum, the cheapest proof that all of it is finite."""
+        with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
+            dense = stored_values(tensor)
+            if dense.is_complex():
+                return self.copy(dense.sum().abs())
+            return self.copy(dense.sum(dtype=None if dense.dtype in _WIDE else torch.float32))
+
+    def copy(self, tensor: Tensor) -> Numbers:
+        """The elements of a small real tensor."""
+        numbers = Numbers(tensor.numel())
+        with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
+            flat = tensor.reshape(-1)
+            self._queue(flat if flat.dtype in _WIDE else flat.float(), numbers, range(len(flat)))
+        return numbers
+
+    def read(self) -> None:
+        """Fill in all the queued `Numbers`."""
+        queued, self._queued = self._queued, {}
+        for parts in queued.values():
+            with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
+                values = iter(torch.cat([part for part, _, _ in parts]).tolist())
+            for _, numbers, places in parts:
+                for place in places:
+                    numbers.values[place] = next(values)
+
+    def _queue(self, vector: Tensor, numbers: Numbers, places: Sequence[int]) -> None:
+        self._queued.setdefault(vector.device, []).append((vector, numbers, places))
+
+
+def confirmed(tensors: Sequence[Tensor], norms: Numbers) -> list[Tensor]:
+    """Those of the tensors that hold NaN or Inf, given their norms."""
+    return [tensors[index] for index in norms.suspects() if describe(tensors[index])]
+
+
+def non_finite(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Those of the tensors that hold NaN or Inf."""
+    floats = [tensor for tensor in tensors if can_be_non_finite(tensor)]
+    probe = Probe()
+    norms = probe.norms(floats)
+    probe.read()
+    return confirmed(floats, norms)
