@@ -1,0 +1,173 @@
+"""Finds what a step function works with: among given objects, and in its closure and globals."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from types import CodeType, FunctionType, GeneratorType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from monai_nanguard.explain.random_state import GENERATOR_TYPES
+from monai_nanguard.guard.options import hookable
+from monai_nanguard.guard.unsupported import framework_of
+
+_DEEPEST = 8
+_LONGEST = 64
+_LIBRARIES = {"torch", "numpy", "monai_nanguard", *sys.stdlib_module_names}
+_DATA_ITERATORS = (_BaseDataLoaderIter, GeneratorType, itertools.cycle)
+
+
+@dataclass
+class Found:
+    """What a step function uses.
+
+    Attributes:
+        generators: Random number generators of its own.
+        unsupported: Objects of frameworks that cannot be guarded.
+        names: The attribute and global names in its code, and in the code that it calls.
+        draws_data: Whether it takes batches from an iterator itself.
+    """
+
+    networks: list[nn.Module] = field(default_factory=list)
+    optimizers: list[torch.optim.Optimizer] = field(default_factory=list)
+    scalers: list[Any] = field(default_factory=list)
+    generators: list[Any] = field(default_factory=list)
+    unsupported: list[Any] = field(default_factory=list)
+    names: set[str] = field(default_factory=set)
+    draws_data: bool = False
+
+
+def discover(function: Callable[..., Any], among: Iterable[Any] = (), opaque: tuple[type, ...] = ()) -> Found:
+    """Search `among` some objects and from a function, without entering objects of the `opaque` types.
+
+    Only globals and attributes that the code names are followed. A notebook's other models, or the optimizer beside
+    an evaluation method, are none of this step's business.
+    """
+    search = _Search(opaque)
+    for value in among:
+        search.visit(value, frozenset(), 1)
+    search.visit(function, frozenset(), 0)
+    return search.found
+
+
+def _names_in(code: CodeType) -> frozenset[str]:
+    nested = (_names_in(const) for const in code.co_consts if isinstance(const, CodeType))
+    return frozenset((*code.co_names, *(const for const in code.co_consts if isinstance(const, str)))).union(*nested)
+
+
+def _is_library(module_name: object) -> bool:
+    return str(module_name).partition(".")[0] in _LIBRARIES
+
+
+def _add(items: list[Any], value: Any) -> None:
+    if not any(item is value for item in items):
+        items.append(value)
+
+
+class _Search:
+    def __init__(self, opaque: tuple[type, ...]) -> None:
+        self.found = Found()
+        self._opaque = opaque
+        self._seen: dict[tuple[int, frozenset[str]], Any] = {}
+
+    def visit(self, value: Any, names: frozenset[str], depth: int) -> None:
+        if depth > _DEEPEST or (id(value), names) in self._seen or isinstance(value, (str, torch.Tensor, type)):
+            return
+        self._seen[id(value), names] = value
+        if framework_of(value):
+            _add(self.found.unsupported, value)
+        elif not self._take(value, names):
+            for child, child_names in self._children(value, names):
+                self.visit(child, child_names, depth + 1)
+
+    def _take(self, value: Any, names: frozenset[str]) -> bool:
+        """Note the value if it is of a wanted kind. Returns whether there is nothing more to find inside it."""
+        found = self.found
+        if isinstance(value, nn.Module):
+            _add(found.networks, value)
+            for module in value.modules():
+                for attribute in vars(module).values():
+                    self._take_generators(attribute, 1)
+            return False
+        if hasattr(type(value), "step") and (optimizer := hookable(value)) and _is_optimizer(value):
+            _add(found.optimizers, optimizer)
+        elif isinstance(value, torch.amp.GradScaler):
+            _add(found.scalers, value)
+        elif isinstance(value, _DATA_ITERATORS):
+            found.draws_data |= "next" in names
+        elif isinstance(value, torch.no_grad | torch.inference_mode):
+            found.names.add("no_grad")
+        else:
+            return self._take_generators(value, 0) or isinstance(value, self._opaque)
+        return True
+
+    def _take_generators(self, value: Any, depth: int) -> bool:
+        if isinstance(value, GENERATOR_TYPES):
+            _add(self.found.generators, value)
+            return True
+        # MONAI's random transforms keep theirs as `R`, and hold further transforms.
+        own = inspect.getattr_static(value, "R", None) if hasattr(type(value), "set_random_state") else None
+        if own is None or depth > _DEEPEST:
+            return False
+        for inner in (own, *vars(value).values()):
+            for item in inner if isinstance(inner, list | tuple) else [inner]:
+                self._take_generators(item, depth + 1)
+        return True
+
+    def _children(self, value: Any, names: frozenset[str]) -> Iterable[tuple[Any, frozenset[str]]]:
+        if isinstance(value, FunctionType):
+            return self._used_by(value, names)
+        if isinstance(value, MethodType):
+            code = getattr(inspect.unwrap(value.__func__), "__code__", None)
+            return [(value.__func__, names), (value.__self__, _names_in(code) if code else names)]
+        if isinstance(value, functools.partial):
+            code = getattr(inspect.unwrap(value.func), "__code__", None)
+            given = (*value.args, *value.keywords.values())
+            return [(value.func, names), *((item, _names_in(code) if code else names) for item in given)]
+        if isinstance(value, dict):
+            named = [value[key] for key in sorted(names) if key in value]
+            return [(item, names) for item in named or (list(value.values()) if len(value) <= _LONGEST else [])]
+        if isinstance(value, list | tuple):
+            return [(item, names) for item in (value if len(value) <= _LONGEST else ())]
+        if isinstance(value, ModuleType) and _is_library(value.__name__):
+            return []
+        return [(item, names) for item in _named_attributes(value, names)]
+
+    def _used_by(self, function: FunctionType, outer: frozenset[str]) -> Iterable[tuple[Any, frozenset[str]]]:
+        library = _is_library(function.__globals__.get("__name__"))
+        names = frozenset() if library else _names_in(function.__code__)
+        self.found.names |= names
+        used = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # Not assigned yet.
+                used.append(cell.cell_contents)
+        if not library:
+            used += [function.__globals__[name] for name in sorted(names) if name in function.__globals__]
+        return [(item, names) for item in used]
+
+
+def _is_optimizer(value: Any) -> bool:
+    """A scheduler has `step` and `optimizer` too."""
+    return isinstance(value, torch.optim.Optimizer) or hasattr(type(value), "zero_grad")
+
+
+def _named_attributes(value: Any, names: frozenset[str]) -> list[Any]:
+    """The attributes and methods with these names. Properties are left alone, since they run code."""
+    attributes = getattr(value, "__dict__", None)
+    own = attributes if isinstance(attributes, Mapping) else {}
+    items = [own[name] for name in sorted(names) if name in own]
+    if not _is_library(type(value).__module__):
+        for name in sorted({*names, "__call__"} - set(own)):
+            method = inspect.getattr_static(type(value), name, None)
+            if isinstance(method, FunctionType) and not _is_library(method.__module__):
+                items.append(MethodType(method, value))
+    return items

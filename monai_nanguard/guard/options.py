@@ -1,0 +1,107 @@
+"""A guard's options, checked once."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from torch import nn
+
+from monai_nanguard.errors import ArgumentError, ArgumentTypeError
+from monai_nanguard.guard.unsupported import refuse_unsupported
+
+POLICIES = ("stop", "skip", "rollback")
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `Guard`, with one-or-several arguments as tuples."""
+
+    networks: tuple[nn.Module, ...]
+    optimizers: tuple[Any, ...]
+    scalers: tuple[Any, ...]
+    policy: str
+    max_consecutive: int
+    max_rollbacks: int
+    snapshot_every: int
+    lr_backoff: float
+    also_restore: tuple[Any, ...]
+    max_grad_norm: float | None
+    repair_gradients: bool
+    explain: bool
+    output_dir: str | os.PathLike[str] | None
+    save_batch: bool
+    output_transform: Callable[[Any], Any] | None
+    raise_on_stop: bool
+
+    def __post_init__(self) -> None:
+        if self.policy not in POLICIES:
+            raise ArgumentError(f"policy must be one of {POLICIES}, got {self.policy!r}.")
+        for name, least in (("max_consecutive", 1), ("max_rollbacks", 0), ("snapshot_every", 1)):
+            value = getattr(self, name)
+            if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+                raise ArgumentError(f"{name} must be a whole number of at least {least}, got {value!r}.")
+        if not _within(self.lr_backoff, 1.0):
+            raise ArgumentError(f"lr_backoff must be above 0 and at most 1, got {self.lr_backoff!r}.")
+        if self.max_grad_norm is not None and not _within(self.max_grad_norm, math.inf):
+            raise ArgumentError(f"max_grad_norm must be a positive number or None, got {self.max_grad_norm!r}.")
+        for name in ("repair_gradients", "explain", "save_batch", "raise_on_stop"):
+            if getattr(self, name) not in (True, False):
+                raise ArgumentTypeError(f"{name} must be True or False, got {getattr(self, name)!r}.")
+        if self.output_transform is not None and not callable(self.output_transform):
+            raise ArgumentTypeError(f"output_transform must be callable, got {self.output_transform!r}.")
+        if self.output_dir is not None and not isinstance(self.output_dir, str | os.PathLike):
+            raise ArgumentTypeError(f"output_dir must be a path or None, got {self.output_dir!r}.")
+        if self.save_batch and self.output_dir is None:
+            raise ArgumentError("save_batch=True needs an output_dir to save the batches in.")
+        self._check_objects()
+
+    def _check_objects(self) -> None:
+        refuse_unsupported((*self.networks, *self.optimizers, *self.scalers))
+        for name, values, fits, wanted in (
+            ("network", self.networks, lambda value: isinstance(value, nn.Module), "a torch.nn.Module"),
+            ("optimizer", self.optimizers, hookable, "a torch.optim.Optimizer"),
+            ("scaler", self.scalers, lambda value: isinstance(value, torch.amp.GradScaler), "a torch.amp.GradScaler"),
+            (
+                "also_restore",
+                self.also_restore,
+                _restorable,
+                "a tensor or an object with state_dict and load_state_dict",
+            ),
+        ):
+            for value in values:
+                if not fits(value):
+                    raise ArgumentTypeError(f"{name} must be {wanted}, or several of them, got {type(value).__name__}.")
+
+
+def several(value: Any) -> tuple[Any, ...]:
+    """None, one object or a collection of them, as a tuple."""
+    if isinstance(value, nn.Module | torch.Tensor | str) or not isinstance(value, Iterable):
+        return () if value is None else (value,)
+    return tuple(item for item in (value.values() if isinstance(value, Mapping) else value) if item is not None)
+
+
+def hookable(optimizer: Any) -> torch.optim.Optimizer | None:
+    """The torch optimizer that does the stepping: this one, or the one inside a wrapper such as Lookahead."""
+    for _ in range(4):
+        attributes = getattr(optimizer, "__dict__", {})
+        inner = next(
+            (attributes[key] for key in ("optimizer", "_optimizer", "base_optimizer") if key in attributes), None
+        )
+        if isinstance(optimizer, torch.optim.Optimizer) and "_optimizer_step_pre_hooks" in attributes and inner is None:
+            return optimizer
+        optimizer = inner
+    return None
+
+
+def _within(value: Any, most: float) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and 0 < float(value) <= most
+
+
+def _restorable(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) or (hasattr(value, "state_dict") and hasattr(value, "load_state_dict"))

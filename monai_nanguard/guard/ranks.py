@@ -1,0 +1,108 @@
+"""Agreement among the ranks of a DistributedDataParallel job."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Sequence
+from contextlib import nullcontext
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from monai_nanguard.errors import NanGuardError
+from monai_nanguard.logs import logger
+
+SIGN_IN_TIMEOUT = timedelta(seconds=30)
+
+
+def own_rank() -> int:
+    return dist.get_rank() if world_size() > 1 else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def wrappers_in(networks: Sequence[nn.Module]) -> list[DistributedDataParallel]:
+    return [m for network in networks for m in network.modules() if isinstance(m, DistributedDataParallel)]
+
+
+def wrappers_of(networks: Sequence[nn.Module]) -> list[DistributedDataParallel]:
+    """The DDP wrappers that keep these networks in step, even where the guard was only given what is inside."""
+    if world_size() == 1:
+        return []
+    if found := wrappers_in(networks):
+        return found
+    own = {id(parameter) for network in networks for parameter in network.parameters()}
+    alive = [value for value in gc.get_objects() if issubclass(type(value), DistributedDataParallel)]
+    return [wrapper for wrapper in alive if not own or any(id(p) in own for p in wrapper.parameters())]
+
+
+class Ranks:
+    """The processes that must act together. With no `group`, this process is alone."""
+
+    def __init__(self, group: dist.ProcessGroup | None = None, devices: Sequence[torch.device] = ()) -> None:
+        self._group = group
+        self._own_device = next((device for device in devices if device.type != "cpu"), None)
+        self.size = dist.get_world_size(group) if group else 1
+        self._all_signed_in = group is None
+        if group:
+            _store().set(_key(own_rank()), "")
+
+    def any(self, *flags: bool, after_backward: bool = False) -> list[bool]:
+        """Whether each flag is set on some rank. Flags are integers, since a reduction can lose a NaN."""
+        if self._group is None:
+            return list(flags)
+        self._check_signed_in(after_backward)
+        with torch.inference_mode(False):
+            votes = torch.tensor(flags, dtype=torch.int32, device=self._device())
+            dist.all_reduce(votes, group=self._group)
+        return [vote > 0 for vote in votes.tolist()]
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, in the order of the ranks."""
+        if self._group is None:
+            return [value]
+        values = [None] * self.size
+        device = self._device()
+        with torch.inference_mode(False), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def _device(self) -> torch.device:
+        accelerator = torch.accelerator.current_accelerator()
+        if accelerator is None or "gloo" in dist.get_backend(self._group):
+            return torch.device("cpu")
+        return self._own_device or torch.device(accelerator.type, torch.accelerator.current_device_index())
+
+    def _check_signed_in(self, after_backward: bool) -> None:
+        """A rank without a guard would leave the others waiting for ever."""
+        if self._all_signed_in or self._group is None:
+            return
+        self._all_signed_in = True
+        keys = {rank: _key(rank) for rank in dist.get_process_group_ranks(self._group)}
+        try:
+            _store().wait(list(keys.values()), SIGN_IN_TIMEOUT)
+        except RuntimeError:
+            missing = [rank for rank, key in keys.items() if not _store().check([key])]
+            message = (
+                f"No guard is running on rank {', '.join(map(str, missing))}. Attach it on every rank: multi-GPU "
+                "bundle configs often cut the last handlers off the list on ranks above 0."
+            )
+            # A backward pass under DDP needs every rank, so by then all have started. Before, one may just be slow.
+            if missing and after_backward:
+                raise NanGuardError(message) from None
+            if missing:
+                logger.warning(f"{message} Waiting for it.")
+
+
+def _store() -> Any:
+    return dist.distributed_c10d._get_default_store()
+
+
+def _key(rank: int) -> str:
+    return f"monai_nanguard/{rank}"

@@ -1,0 +1,98 @@
+"""The guard for plain training loops."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from monai_nanguard.errors import ArgumentTypeError
+from monai_nanguard.guard.base import Guard
+from monai_nanguard.guard.discovery import discover
+from monai_nanguard.guard.step import Step, shallow_copy
+from monai_nanguard.guard.training import Training
+from monai_nanguard.tensors.nests import leaves
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class StepGuard(Guard):
+    """Guards a function that does one training step, `optimizer.step()` included. It takes `NanGuard`'s options.
+
+    The guarded function returns `None` for a bad step, so that loggers and schedulers can wait, and raises
+    `TrainingStopped` at a stop. A call after that starts a new run. A plain loop has no end that the guard could see,
+    so the summary is logged at a stop, or when the guard is deleted or the program ends.
+
+    Example:
+        >>> @StepGuard(network=model, optimizer=optimizer)
+        ... def step(image, label):
+        ...     optimizer.zero_grad()
+        ...     loss = dice_loss(model(image), label)
+        ...     loss.backward()
+        ...     optimizer.step()
+        ...     return loss.item()
+    """
+
+    _training: Training | None = None
+
+    def __call__(self, function: Callable[P, T]) -> Callable[P, T | None]:
+        if not callable(function):
+            raise ArgumentTypeError(f"StepGuard wraps the function that does one step, got {type(function).__name__}.")
+
+        @functools.wraps(function)
+        def guarded(*args: P.args, **kwargs: P.kwargs) -> T | None:
+            return self._step(function, args, kwargs)
+
+        return guarded
+
+    def _step(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        training = self._training or self._begin(function, (*args, *kwargs.values()))
+        self._ledger.resumed = False
+        data = _Arguments(args, kwargs)
+        step = Step(
+            call=lambda: function(*args, **kwargs),
+            again=lambda batch: data.call(function, batch),
+            batch=data.batch,
+            iteration=training.journal.tally.steps + 1,
+        )
+        outcome = training.step(step)
+        if training.stop:
+            self._training = None
+            training.close()
+            raise training.stop
+        return outcome.output
+
+    def _begin(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Training:
+        training = Training(self._ledger, shields_handlers=False)
+        training.prepare(discover(functools.partial(function, *arguments), opaque=(Guard,)), iteration=0)
+        weakref.finalize(self, training.journal.close)
+        self._training = training
+        return training
+
+
+class _Arguments:
+    """A call's data as one batch: the only argument that can hold tensors, or a tuple or dictionary of them."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._count = len(args)
+        self._values: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+        self._keys = [key for key, value in self._values.items() if _is_data(value)]
+        data = [shallow_copy(self._values[key]) for key in self._keys]
+        self._named = len(data) > 1 and all(isinstance(key, str) for key in self._keys)
+        self.batch = (
+            dict(zip(self._keys, data, strict=True)) if self._named else data[0] if len(data) == 1 else tuple(data)
+        )
+
+    def call(self, function: Callable[..., Any], batch: Any) -> Any:
+        data = batch.values() if self._named else [batch] if len(self._keys) == 1 else batch
+        values = {**self._values, **dict(zip(self._keys, data, strict=True))}
+        args = [values.pop(index) for index in range(self._count)]
+        return function(*args, **values)
+
+
+def _is_data(value: Any) -> bool:
+    """Whether an argument is more than a counter, a model or `self`."""
+    is_names = isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
+    return is_names or (next(leaves(value), None) is not None and not isinstance(value, float))

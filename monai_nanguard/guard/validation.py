@@ -1,0 +1,109 @@
+"""A guarded evaluator. It never skips a batch, which would flatter the score: a bad one voids the validation."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch.distributed as dist
+
+from monai_nanguard.errors import TrainingStopped
+from monai_nanguard.explain.trend import Trend
+from monai_nanguard.guard import policy
+from monai_nanguard.guard.discovery import Found
+from monai_nanguard.guard.inquiry import Account, Inquiry, concluded, guiltiest
+from monai_nanguard.guard.journal import Journal, Ledger
+from monai_nanguard.guard.parts import Parts
+from monai_nanguard.guard.ranks import Ranks
+from monai_nanguard.guard.scene import Scene
+from monai_nanguard.guard.step import Step
+from monai_nanguard.guard.training import Outcome, Training
+from monai_nanguard.guard.transaction import Transaction
+from monai_nanguard.incidents.records import Incident
+from monai_nanguard.logs import logger
+
+
+class Validations:
+    """The runs of one evaluator.
+
+    Attributes:
+        transaction: That of the step now running.
+        is_void: Whether the current run has met a bad batch.
+        stop: Why it stops the training, if it does.
+    """
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._own_journal = Journal(ledger.folder)
+        self._inquiry = Inquiry(ledger)
+        self._steps = 0
+        self._voids: tuple[str, int] = "", 0  # The training run, and its void validations in a row.
+        self._scene: Scene | None = None
+        self.transaction: Transaction | None = None
+        self.is_void = False
+        self.stop: TrainingStopped | None = None
+
+    def begin(self, found: Found, training: Training | None, sharded: bool) -> None:
+        """Start a validation, inside a guarded `training` if there is one."""
+        parts = Parts(self._ledger.options, found, training=False)
+        if not self._steps and parts.describe():
+            logger.info(f"Guarding the validation of {parts.describe()}.")
+        self._scene = Scene(self._ledger.options, parts, Ranks())
+        self._ranks = Ranks(dist.group.WORLD if sharded else None, parts.devices)
+        self._training = training
+        self._journal = training.journal if training else self._own_journal
+        self._account: Account | None = None
+        self._first = True
+        self.is_void, self.stop = False, None
+        if training is None or training.ledger is not self._ledger:
+            self._ledger.stopped = False
+
+    @property
+    def must_go_on(self) -> bool:
+        """Whether other ranks may wait for this one in a later step."""
+        return self._ranks.size > 1
+
+    def step(self, step: Step) -> Outcome:
+        assert self._scene is not None
+        self._steps += 1
+        self._scene.begin_step()
+        transaction = self.transaction = Transaction(self._scene, step)
+        try:
+            transaction.run(1.0)
+        finally:
+            self.transaction = None
+        # Nothing changes the weights during a validation.
+        transaction.conclude(check_weights=self._first, measure_batch=False)
+        verdict, self._first = transaction.verdict, False
+        self._ledger.last_step_ok = not verdict.bad
+        if verdict.bad:
+            self._scene.undo_step(raised=False)
+            if not self.is_void:
+                self._account = self._inquiry.account(self._scene, step, verdict, Trend(), self._journal, self._steps)
+            self.is_void = True
+        return Outcome(action="voided") if self.is_void else Outcome(verdict.output)
+
+    def conclude(self, where: Any = None) -> Incident | None:
+        """Agree with the other ranks, once. `where` is the state of the trainer, with its iteration and epoch."""
+        self._scene = None
+        training, self._training = self._training, None
+        ranks, self._ranks = self._ranks, Ranks()
+        (self.is_void,) = ranks.any(self.is_void)
+        run, row = self._voids
+        row = (row if run == self._journal.id else 0) + 1 if self.is_void else 0
+        self._voids = self._journal.id, row
+        if not self.is_void:
+            return None
+        incident = guiltiest([account for account in ranks.gather(self._account) if account])
+        options = self._ledger.options
+        most = min(options.max_consecutive, training.ledger.options.max_consecutive) if training else row + 1
+        reason = policy.after_void_validation(options.policy, row, most)
+        outcome = f"Training stopped because {reason}." if reason and training else None
+        incident = concluded(incident, "voided", self._journal.id, outcome)
+        self._journal.tally.voided += 1
+        self._journal.record(incident, self._ledger)
+        if reason:
+            self._ledger.stopped = True
+            self.stop = TrainingStopped(str(incident))
+            if training:
+                training.request_stop(reason, incident, where.iteration, where.epoch, all_ranks_know=ranks.size > 1)
+        return incident

@@ -1,0 +1,134 @@
+"""Gradient accumulation: a window that loses a micro-batch is dropped, and no other."""
+
+import pytest
+import torch
+from ignite.engine import Engine, Events, create_supervised_trainer
+from monai.engines import SupervisedTrainer
+from torch import nn
+from torch.optim import SGD
+
+from monai_nanguard import NanGuard, StepGuard
+from tests.support import actions, assert_identical, is_finite, make_batches, make_net, nan_gradient, state_of, without
+
+mse = nn.functional.mse_loss
+
+
+def with_ignite(net, optimizer, batches, guard, loss_function=mse):
+    trainer = create_supervised_trainer(net, optimizer, loss_function, gradient_accumulation_steps=3)
+    guard and guard.attach(trainer)
+    trainer.run(batches)
+
+
+def with_monai(net, optimizer, batches, guard, loss_function=mse):
+    data = [{"image": x, "label": y} for x, y in batches]
+    handlers = [guard] if guard else None
+    SupervisedTrainer(
+        "cpu", 1, data, net, optimizer, loss_function, train_handlers=handlers, accumulation_steps=3
+    ).run()
+
+
+def zeroing_afterwards(net, optimizer, batches, guard, loss_function=mse):
+    def step(engine, batch):
+        loss = loss_function(net(batch[0]), batch[1])
+        loss.backward()
+        if engine.state.iteration % 3 == 0:
+            optimizer.step()
+            net.zero_grad()
+        return loss
+
+    trainer = Engine(step)
+    guard and guard.attach(trainer)
+    trainer.run(batches)
+
+
+def final_state(run, batches, guard=None, **options):
+    net = make_net()
+    optimizer = SGD(net.parameters(), 0.05, momentum=0.9)
+    run(net, optimizer, batches, guard, **options)
+    return state_of(net, optimizer)
+
+
+@pytest.mark.parametrize("bad", [{1}, {4}, {5}, {6}, {4, 6}, {4, 5}])
+@pytest.mark.parametrize("run", [with_ignite, with_monai, zeroing_afterwards])
+def test_the_poisoned_window_might_never_have_been_there(run, bad):
+    batches, guard = make_batches(9, bad), NanGuard()
+    window = {1, 2, 3} if bad == {1} else {4, 5, 6}
+    assert_identical(final_state(run, batches, guard), final_state(run, without(batches, window)))
+    assert actions(guard) == [(iteration, "skipped") for iteration in sorted(bad)]
+
+
+@pytest.mark.parametrize("run", [with_ignite, with_monai, zeroing_afterwards])
+def test_bad_gradients_are_blamed_on_their_own_micro_batch(run):
+    def loss_function(pred, label):
+        return mse(pred, label) + (0 if label.any() else nan_gradient(pred))
+
+    batches, guard = make_batches(9), NanGuard()
+    batches[3][1].zero_()
+    state = final_state(run, batches, guard, loss_function=loss_function)
+    assert_identical(state, final_state(run, without(batches, {4, 5, 6})))
+    assert actions(guard) == [(4, "skipped")]
+    assert guard.incidents[0].cause == "unstable_op"
+
+
+@pytest.mark.parametrize("bad", [4, 5, 6])
+@pytest.mark.parametrize("run", [with_ignite, with_monai, zeroing_afterwards])
+def test_a_raise_costs_its_window_and_not_the_next(run, bad):
+    def loss_function(pred, label):
+        if pred.isnan().any():
+            raise ValueError("pred is NaN")
+        return mse(pred, label)
+
+    batches = make_batches(12, {bad})
+    state = final_state(run, batches, NanGuard(), loss_function=loss_function)
+    assert_identical(state, final_state(run, without(batches, {4, 5, 6})))
+
+
+@pytest.mark.parametrize("zero_first", [True, False])
+def test_a_step_that_returns_early_by_its_own_check_costs_no_other_step(zero_first):
+    def run(net, optimizer, batches, guard):
+        def step(batch):
+            loss = mse(net(batch[0]), batch[1])
+            if loss.isfinite():
+                zero_first and optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+                zero_first or optimizer.zero_grad()
+            return loss
+
+        step = guard(step) if guard else step
+        for batch in batches:
+            step(batch)
+
+    batches = make_batches(5, {3})
+    assert_identical(final_state(run, batches, StepGuard()), final_state(run, without(batches, {3})))
+
+
+def test_an_overflow_in_mid_window_reaches_the_scaler_and_no_handler():
+    def run(guard):
+        net = make_net()
+        optimizer, scaler = SGD(net.parameters(), 0.01), torch.amp.GradScaler("cpu", init_scale=2.0**18)
+
+        def step(engine, batch):
+            if engine.state.iteration % 3 == 1:
+                optimizer.zero_grad()
+            with torch.autocast("cpu", torch.float16):
+                loss = mse(net(batch[0]).float(), batch[1]) * (1 if engine.state.iteration % 3 == 1 else 1e-4)
+            scaler.scale(loss).backward()
+            if engine.state.iteration % 3 == 0:
+                scaler.step(optimizer)
+                scaler.update()
+            return loss.item()
+
+        trainer, seen = Engine(step), []
+        trainer.add_event_handler(
+            Events.ITERATION_COMPLETED, lambda: seen.append(is_finite([p.grad for p in net.parameters()]))
+        )
+        guard and guard.attach(trainer)
+        trainer.run(make_batches(30))
+        return state_of(net, optimizer, scaler), seen
+
+    guard = NanGuard()
+    (state, seen), (expected, unguarded_seen) = run(guard), run(None)
+    assert_identical(state, expected)
+    assert all(seen) and not all(unguarded_seen)
+    assert guard.incident_count == 0
