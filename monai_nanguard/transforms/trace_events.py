@@ -39,8 +39,8 @@ class TraceEvent:
         fault: "nan", "inf" (and no NaN), "blank", "empty" or "affine". The last comes only with "file" and "input".
         key: The sample's key as text, or None if the sample is a bare array.
         file: The path as loaded, or "" if it is not known.
-        transform: The class or function. Lazy transforms that were resampled together are joined by " + ". "" for
-            "input".
+        transform: The class or function. Lazy transforms that were resampled together are joined by " + ". It is
+            "" for an array that was there from the start.
         position: Its index in the Compose, from 0. "3.1" is the second inside the fourth. Joined as `transform` is.
         before: The counts before the transform.
         after: The counts after it.

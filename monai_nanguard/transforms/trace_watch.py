@@ -198,6 +198,8 @@ def _changes(
                 yield kind, new.hollow, None
             if affine is not None and values.affine_fault(affine):
                 yield kind, "affine", None
+        elif new.counts.bad and isinstance(thread.sample, Mapping) and isinstance(thread.sample.get(key), float | list):
+            yield "input", fault, None  # Numbers that only now became an array.
         elif new.counts.bad:
             source = _source(thread, actor)
             yield "made" if source is None else "spread", fault, source

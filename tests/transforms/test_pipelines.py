@@ -48,9 +48,10 @@ def test_flags_and_stories_come_out_of_workers(cases, context):
 
 
 def test_the_whole_message_comes_out_of_a_worker(cases):
-    loader = DataLoader(Dataset(cases, [mt.LoadImaged(KEYS), CheckVolumed(KEYS)]), num_workers=1)
+    batches = iter(DataLoader(Dataset(cases, [mt.LoadImaged(KEYS), CheckVolumed(KEYS)]), num_workers=1))
     with pytest.raises(RuntimeError, match=r"case_1.nii.gz, key 'image': 2 of 1,728 voxels are NaN.*\nPut FillNon"):
-        list(loader)
+        list(batches)
+    batches._shutdown_workers()  # Left to the garbage collector, this takes five seconds.
 
 
 @pytest.mark.filterwarnings("error:Corrupt cache")

@@ -132,6 +132,10 @@ def test_values_that_move_to_another_key_were_not_made_there(with_nan):
     assert trace_transforms([*steps, FillNonFinited("both")])(with_nan)["both_filled"] == 2
 
 
+def test_numbers_that_become_a_tensor_were_in_the_input():
+    assert told([mt.ToTensord("age")], {"age": NAN}) == [[("input", "ToTensord", "0")]]
+
+
 def test_blanking_never_raises_and_is_logged_once(healthy, caplog):
     traced = trace_transforms([LOAD, mt.ScaleIntensityRanged("image", 100, 200, 0, 1, clip=True)])
     assert not traced(healthy)["image"].any()
