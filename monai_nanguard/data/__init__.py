@@ -1,0 +1,1 @@
+"""Datasets that keep batches full when some cases are bad."""

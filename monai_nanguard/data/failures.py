@@ -1,0 +1,81 @@
+"""Telling a bad case from a bug: which exceptions another sample can mend, and on which file."""
+
+from __future__ import annotations
+
+import errno
+import traceback
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+from monai.data import ImageReader
+from monai.transforms import LoadImage
+from monai.utils import OptionalImportError
+from nibabel.filebasedimages import ImageFileError
+from nibabel.spatialimages import HeaderDataError
+from torch import OutOfMemoryError
+from torch.utils.data import Subset
+
+from monai_nanguard.errors import BadVolumeError
+from monai_nanguard.logs import printable
+from monai_nanguard.transforms.volumes import path_in
+
+_READ_ERRORS = (OSError, EOFError, zlib.error, ImageFileError, HeaderDataError)
+_MACHINE_ERRORS = (MemoryError, OutOfMemoryError, ImportError, OptionalImportError)
+_MACHINE_CODES = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
+
+
+def reason_for(error: BaseException, case: str) -> str | None:
+    """One line on why a sample failed, with its file. None if the fault is not the case's, and must pass through.
+
+    Args:
+        error: What the dataset raised. Compose wraps the original, possibly several times.
+        case: The case's name, for an error that names no file.
+    """
+    chain = [error]
+    while chain[-1].__cause__ is not None and chain[-1].__cause__ not in chain:
+        chain.append(chain[-1].__cause__)
+    for link in chain:
+        if isinstance(link, BadVolumeError):
+            facts = _first_line(link)
+            # A cache may have lost the volume's file name.
+            is_nameless = facts.startswith(("key '", "Volume: "))
+            return f"{printable(case)}, {facts}" if is_nameless else facts
+    if any(isinstance(link, _MACHINE_ERRORS) or getattr(link, "errno", None) in _MACHINE_CODES for link in chain):
+        return None
+    for link in chain:
+        file = _file_being_read(link)
+        if file is not None or isinstance(link, _READ_ERRORS):
+            file = file or path_in(getattr(link, "filename", None)) or case
+            return f"{printable(file)} cannot be read: {type(link).__name__}: {_first_line(link)}"
+    return None
+
+
+def _first_line(error: BaseException) -> str:
+    return printable(str(error).strip().partition("\n")[0])
+
+
+def _file_being_read(error: BaseException) -> str | None:
+    """The path that LoadImage was reading when this was raised, which a truncated file's error does not mention."""
+    file, is_in_reader = None, False
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code.co_name not in ("__call__", "read", "get_data"):
+            continue
+        owner = frame.f_locals.get("self")
+        if isinstance(owner, LoadImage):
+            file = path_in(frame.f_locals.get("filename")) or file
+        is_in_reader |= isinstance(owner, ImageReader)
+    # Outside the readers, LoadImage raises RuntimeError when none of them copes. The rest is its misuse.
+    return file if is_in_reader or isinstance(error, RuntimeError) else None
+
+
+def case_name(dataset: Any, index: int) -> str:
+    """The first path in the case's entry of a MONAI dataset's list, or else its index."""
+    if isinstance(dataset, Subset):
+        return case_name(dataset.dataset, dataset.indices[index])
+    data = getattr(dataset, "data", None)
+    if hasattr(data, "data") and not hasattr(data, "shape"):  # A dataset of a dataset.
+        return case_name(data, index)
+    entry = data[index] if isinstance(data, list | tuple) and index < len(data) else None
+    candidates = [entry.get("image"), *entry.values()] if isinstance(entry, Mapping) else [entry]
+    return next(filter(None, map(path_in, candidates)), f"case {index}")

@@ -1,0 +1,151 @@
+"""`GuardedDataset`: serves another sample in place of one that fails a check or cannot be read."""
+
+from __future__ import annotations
+
+import logging
+import math
+import operator
+import random
+from collections.abc import Iterator, Sequence
+from numbers import Integral
+from typing import Any
+
+from torch.utils.data import Dataset, IterableDataset, Subset
+
+from monai_nanguard.data.failures import case_name, reason_for
+from monai_nanguard.data.ledger import Ledger, Replacement
+from monai_nanguard.errors import ArgumentError, ArgumentTypeError, NanGuardError
+from monai_nanguard.logs import logger, printable
+from monai_nanguard.transforms import arguments
+
+_FAILED = object()
+_NO_COINCIDENCE = 1e-9
+_REASONS_SHOWN = 5
+
+
+class GuardedDataset(Dataset):
+    """Replaces a sample that raises `BadVolumeError` or cannot be read, so batches stay full and ranks stay in step.
+
+    It first draws the same case again, since a blank crop is bad luck. If every draw fails, the case is bad and another
+    one is served. Any other exception passes through. Do not use it for validation, where it would flatter the score.
+
+    Args:
+        dataset: A dataset with a length, such as MONAI's `Dataset`, `CacheDataset` or `PersistentDataset`. Its public
+            attributes can be read through this one.
+        max_bad_fraction: `NanGuardError` is raised once clearly more than this share of the cases are bad: by two
+            standard deviations of a sample of the dataset's size. With 0.05 that is 2 of 10, 10 of 100 or 64 of 1,000.
+        redraws: How many more times a case is drawn after its first failure.
+        seed: Chooses the substitutes. They depend on it and on the index alone, not on workers, ranks or the epoch.
+
+    Example:
+        >>> dataset = GuardedDataset(Dataset(files, Compose([LoadImaged(keys), CheckVolumed(keys), ...])))
+        >>> ...  # Train.
+        >>> print([(entry.file, entry.reason) for entry in dataset.replacements])
+    """
+
+    def __init__(self, dataset: Any, *, max_bad_fraction: float = 0.05, redraws: int = 3, seed: int = 0) -> None:
+        is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+        if not is_indexed or isinstance(dataset, IterableDataset | str | dict):
+            raise ArgumentTypeError(
+                f"GuardedDataset needs a dataset with a length and an index, got a {type(dataset).__name__}. "
+                "Wrap a Dataset, CacheDataset or PersistentDataset, and give the result to the DataLoader."
+            )
+        for name, value in (("redraws", redraws), ("seed", seed)):
+            if isinstance(value, bool) or not isinstance(value, Integral) or value < 0:
+                raise ArgumentError(f"{name} must be a whole number of at least 0, got {value!r}.")
+        self.dataset = dataset
+        self.max_bad_fraction = arguments.number("max_bad_fraction", max_bad_fraction, 0, 1)
+        self.redraws = int(redraws)
+        self.seed = int(seed)
+        self._ledger = Ledger(len(dataset))
+
+    @property
+    def replacements(self) -> list[Replacement]:
+        """The cases that were redrawn or replaced so far, and why, in this process and in its DataLoader workers."""
+        return [self._ledger.record(index, case_name(self.dataset, index)) for index in self._ledger.failed_cases()]
+
+    def __len__(self) -> int:
+        length = len(self.dataset)
+        if length != self._ledger.length:  # After `set_data`, the indices mean other cases.
+            self._ledger = Ledger(length)
+        return length
+
+    def __getattr__(self, name: str) -> Any:
+        # Not the private names: a DataLoader would find the dataset's `__getitems__` and go around the guard.
+        if name.startswith("_") or name == "dataset":
+            raise AttributeError(f"'GuardedDataset' object has no attribute {name!r}")
+        return getattr(self.dataset, name)
+
+    def __getitem__(self, index: Any) -> Any:
+        cases = range(len(self))
+        if isinstance(index, slice | Sequence):
+            return Subset(self, cases[index] if isinstance(index, slice) else index)
+        if not -len(cases) <= operator.index(index) < len(cases):
+            raise IndexError(f"Index {index} is out of range for {len(cases)} cases.")
+        index = cases[index]
+        sample = self._draw(index)
+        return self._substitute_for(index) if sample is _FAILED else sample
+
+    def _draw(self, index: int) -> Any:
+        """A sample of this case, or `_FAILED`."""
+        reason = None
+        for _ in range(1 + self.redraws):
+            try:
+                sample = self.dataset[index]
+            except Exception as error:
+                reason = reason_for(error, case_name(self.dataset, index))
+                if reason is None:
+                    raise
+                self._ledger.note_reason(index, reason)
+                continue
+            self._ledger.mark(index, is_bad=False)
+            if reason is not None:
+                # Where a fifth of all crops are blank, a line for each would drown the log.
+                level = logging.INFO if self._ledger.note_redraw(index) == 1 else logging.DEBUG
+                logger.log(level, f"Drew case {index} again: {reason}")
+            return sample
+        self._ledger.mark(index, is_bad=True)
+        return _FAILED
+
+    def _substitute_for(self, index: int) -> Any:
+        failed = [index]
+        others = self._others(index)
+        while not self._too_many_bad(random_failures=len(failed) - 1) and (other := next(others, None)) is not None:
+            sample = self._draw(other)
+            if sample is not _FAILED:
+                name = printable(case_name(self.dataset, other))
+                for bad in failed:
+                    self._ledger.note_replacement(bad, other)
+                    logger.warning(f"Replaced case {bad} with {name}: {self._ledger.reason(bad)}")
+                return sample
+            failed.append(other)
+        for bad in failed:
+            self._ledger.note_replacement(bad, None)
+        raise NanGuardError(self._complaint())
+
+    def _others(self, index: int) -> Iterator[int]:
+        """Every other case once, in an order of this one's own. The global random state belongs to the user."""
+        generator, taken, length = random.Random(f"{self.seed}/{index}"), {index}, len(self)
+        while len(taken) < length:
+            if (other := generator.randrange(length)) not in taken:
+                taken.add(other)
+                yield other
+
+    def _too_many_bad(self, random_failures: int) -> bool:
+        """Compares with the whole dataset, not with the cases seen so far: a sorted list has its bad ones in a row."""
+        share = self.max_bad_fraction
+        expected = share * len(self)
+        allowed = max(math.ceil(expected), expected + 2 * math.sqrt(expected * (1 - share)))
+        # Substitutes are a fair sample, so a row of bad ones settles it long before a large dataset is counted.
+        return len(self._ledger.bad_cases()) > allowed or share**random_failures < _NO_COINCIDENCE
+
+    def _complaint(self) -> str:
+        bad = self._ledger.bad_cases()
+        lines = [
+            f"Too many bad cases: {len(bad):,} of {len(self):,} have failed every draw so far, "
+            f"and max_bad_fraction is {self.max_bad_fraction:g}.",
+            *(f"  {self._ledger.reason(index)}" for index in bad[:_REASONS_SHOWN]),
+            "List them all with `nanguard scan`, then mend them (FillNonFinited mends NaN and Inf) or drop them. "
+            "If they fail on blank crops, raise redraws or crop around the foreground.",
+        ]
+        return "\n".join(lines)
