@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -30,7 +29,7 @@ def print_scan(result: ScanResult) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     rows, left_out = _shorten(result.findings, _ROWS_IN_TERMINAL)
     if rows:
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 1, 0, 0))
+        table = Table(box=None, pad_edge=False)
         table.add_column("Severity", no_wrap=True)
         table.add_column("Kind", no_wrap=True)
         table.add_column("File", overflow="fold")
@@ -43,8 +42,7 @@ def print_scan(result: ScanResult) -> None:
         else:
             # In a log or a pipe, each finding is one line that grep can find.
             lines = console.render_lines(table, console.options.update_width(_UNWRAPPED), pad=False)
-            texts = ["".join(segment.text for segment in line).rstrip() for line in lines]
-            print(texts[0], *texts[2:], sep="\n")
+            print(*("".join(segment.text for segment in line).rstrip() for line in lines), sep="\n")
         if left_out:
             console.print(f"Not shown: {left_out}. --json lists all.", soft_wrap=True)
         console.print("\nWhat to do", style="bold")

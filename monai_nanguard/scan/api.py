@@ -70,6 +70,7 @@ def scan_bundle(
     """Scan a bundle's training data through its preprocessing, and any other `paths` as files."""
     _check_counts(draws, workers, max_voxels)
     from monai_nanguard.scan import bundles  # Here, since scanning files needs no torch.
+    from monai_nanguard.scan.datasets import take_apart
 
     files = bundles.config_files(configs)
     also = find_cases(paths, _folder(data_root)) if paths else []
@@ -81,7 +82,7 @@ def scan_bundle(
                 raise ArgumentError(f"The config has no {unknown[0]!r} to set. It has {', '.join(parser.get())}.")
             parser = bundles.load_configs(files, overrides)
             dataset = bundles.build_dataset(parser, dataset_id)
-            if hasattr(dataset, "__len__") and not len(dataset):
+            if not len(take_apart(dataset)[0]):
                 raise ArgumentError(f"The bundle's dataset has no images. {bundles.describe_folders(parser)}")
             plan = make_plan(dataset, None, draws, max_voxels, None, also)
             listed = [member.path for case in plan.cases if not case.files_only for member in case.members]

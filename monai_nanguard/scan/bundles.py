@@ -6,7 +6,7 @@ import inspect
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -124,15 +124,16 @@ def build_dataset(parser: ConfigParser, name: str | None = None) -> Any:
         with _without_caches():
             return parser.get_parsed_content(found)
     except Exception as error:
-        raise NanGuardError(
-            f"Cannot build the bundle's {found!r}: {root_cause(error)} {describe_folders(parser)} "
-            "Leave out a multi-GPU config, which needs a process group."
-        ) from error
+        cause = root_cause(error)
+        fix = "Leave out the multi-GPU config." if "process group" in cause else describe_folders(parser)
+        raise NanGuardError(f"Cannot build the bundle's {found!r}: {cause} {fix}") from error
 
 
 def describe_folders(parser: ConfigParser) -> str:
     """Where the config looks for its data, and how to change that."""
     folder = parser.get("dataset_dir")
+    with suppress(Exception):  # The expression may be what failed.
+        folder = folder and parser.get_parsed_content("dataset_dir")
     return f"Its dataset_dir is {folder!r}. " * bool(folder) + "Change config values with --set KEY=VALUE."
 
 

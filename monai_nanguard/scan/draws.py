@@ -126,7 +126,8 @@ class Draws:
         for event in self._affines.values():
             yield self._finding(event, "error", event.text, ADVICE["affine"])
         for key, story in self._stories.items():
-            if key not in self._bad or story[0].source in self._bad:  # A copy of a fault is not another one.
+            is_copy = story[0].source is not None and story[0].source in self._bad
+            if key not in self._bad or is_copy:
                 continue
             # What a transform made counts even if the file had other bad voxels, which were filled.
             story = unmended(story) or story

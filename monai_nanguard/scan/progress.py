@@ -33,7 +33,7 @@ def progress(total: int) -> Iterator[Callable[[int, int], None]]:
         redirect_stderr=False,
     )
     task = bar.add_task("", total=total)
-    last = time.monotonic()
+    last = time.monotonic() - _SECONDS_BETWEEN_FRAMES
 
     def update(done: int, errors: int) -> None:
         nonlocal last

@@ -1,0 +1,42 @@
+import numpy as np
+
+from monai_nanguard import ScanResult, scan_dataset
+from monai_nanguard.report.pictures import COLOURS
+from monai_nanguard.report.scan import print_scan, write_scan_page
+from monai_nanguard.scan.result import Finding
+from monai_nanguard.scan.slices import INF, NAN
+from tests.report.browser import Page, count, open_in_chromium
+from tests.scan.samples import nifti, spoiled
+
+ODD_NAME = "<img src=x>[bold]:smile:\x1b[2J.nii"
+
+
+def test_the_page_shows_the_bad_voxels_in_a_browser(tmp_path):
+    nifti(tmp_path / ODD_NAME, spoiled())
+    nifti(tmp_path / "b.nii", spoiled(np.inf))
+    path = write_scan_page(scan_dataset(tmp_path), tmp_path / "scan.html")
+    page, screenshot = open_in_chromium(path)
+    assert page.text.index("2 errors in 2 cases") < page.text.index("FillNonFinited") < page.text.index("<img src=x>")
+    assert len(page.pictures) == len(page.addresses) == 6
+    assert min(count(screenshot, COLOURS[NAN]), count(screenshot, COLOURS[INF])) > 5000
+    assert path.stat().st_mode & 0o077 == 0
+
+
+def test_a_clean_page(tmp_path):
+    page = Page(write_scan_page(ScanResult((), 3, 3, 3), tmp_path / "scan.html").read_text(encoding="utf-8"))
+    assert "No errors in 3 cases." in page.text and "table" not in page.tags
+
+
+def test_in_a_pipe_a_finding_is_one_line_of_plain_text(capsys):
+    file = "a long folder/" * 20 + ODD_NAME
+    print_scan(ScanResult((Finding(file, "nan", "error", "Six voxels are NaN.", "Fill them."),), 1, 1, 1))
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[1].split(maxsplit=2)[:2] == ["error", "nan"] and file.replace("\x1b", "\\x1b") in lines[1]
+    assert lines[-3:] == ["  nan (1 file): Fill them.", "", "1 error in 1 case."]
+
+
+def test_a_flood_of_one_kind_does_not_hide_the_next(capsys):
+    flood = [Finding(f"{number}.nii", "unreadable", "error", "Missing.") for number in range(700)]
+    print_scan(ScanResult((*flood, Finding("air.nii", "blank", "error", "Blank.")), 701, 701, 701))
+    out = capsys.readouterr().out
+    assert "air.nii" in out and "650 more unreadable errors" in out and out.count("\n") < 70

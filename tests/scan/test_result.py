@@ -1,0 +1,42 @@
+import json
+import os
+import pickle
+
+import pytest
+
+from monai_nanguard import NanGuardError, ScanResult, scan_dataset
+from tests.scan.samples import nifti, spoiled
+
+
+def test_a_saved_result_is_strict_json_and_opens_whole(tmp_path):
+    nifti(tmp_path / os.fsdecode(b"data/caf\xe9.nii"), spoiled())
+    result = scan_dataset(tmp_path / "data")
+    path = result.save(tmp_path / "new/scan.json")
+    stored = json.loads(path.read_text(), parse_constant=pytest.fail)
+    assert stored["format"] == 1 and {"file", "kind", "severity", "message"} <= set(stored["findings"][0])
+    assert ScanResult.load(path) == result == pickle.loads(pickle.dumps(result))
+    assert os.path.exists(ScanResult.load(path).findings[0].file)
+
+
+def test_format_1_stays_readable(tmp_path):
+    finding = {"file": "a.nii", "kind": "nan", "severity": "error", "message": "6 voxels are NaN.", "added": 1}
+    content = {"format": 1, "files": 2, "cases": 3, "scanned": 1, "draws": 0, "findings": [finding]}
+    (tmp_path / "scan.json").write_text(json.dumps(content))
+    result = ScanResult.load(tmp_path / "scan.json")
+    assert str(result) == "Interrupted after 1 of 3 cases. 1 error so far."
+    assert str(result.errors[0]) == "error: a.nii: 6 voxels are NaN."
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [('{"format": 2, "findings": []}', "upgrade"), ('{"format": 1, "find', "cut"), ("[]", "no res")],
+)
+def test_other_files_are_refused(tmp_path, content, words):
+    (tmp_path / "scan.json").write_text(content)
+    with pytest.raises(NanGuardError, match=words):
+        ScanResult.load(tmp_path / "scan.json")
+
+
+def test_an_interrupted_scan_is_not_ok():
+    assert ScanResult((), files=2, cases=2, scanned=2).ok
+    assert not ScanResult((), files=1, cases=2, scanned=1).ok
