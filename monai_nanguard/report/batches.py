@@ -55,7 +55,8 @@ def view_batch(folder: Path, incident: Incident) -> BatchView:
         content = torch.load(path, map_location="cpu", weights_only=True)
         check_format(content, name)
         fields = sorted(content["fields"], key=lambda entry: all_finite(entry["tensor"]))
-        views = [_view(entry, content.get("names") or []) for entry in fields[:_MOST_FIELDS]]
+        spots: dict[object, np.ndarray] = {}
+        views = [_view(entry, content.get("names") or [], spots) for entry in fields[:_MOST_FIELDS]]
     except NanGuardError as error:
         return BatchView(incident, problem=str(error))
     except Exception as error:  # torch.load has no fixed set of errors for a damaged file.
@@ -63,7 +64,8 @@ def view_batch(folder: Path, incident: Incident) -> BatchView:
     return BatchView(incident, views, len(fields) - len(views))
 
 
-def _view(entry: dict[str, Any], names: list[str | None]) -> FieldView:
+def _view(entry: dict[str, Any], names: list[str | None], spots: dict[object, np.ndarray]) -> FieldView:
+    """`spots` collects each sample's bad voxels, so that its clean label is cut where its image was."""
     tensor, sample = entry["tensor"].detach().to_dense(), entry["sample"]
     narrow = tensor.is_floating_point() and tensor.element_size() < 4  # NumPy has no bfloat16.
     array = (tensor.float() if narrow else tensor).numpy(force=True)
@@ -75,7 +77,11 @@ def _view(entry: dict[str, Any], names: list[str | None]) -> FieldView:
         low, high = float(finite.min()), float(finite.max())
         values = "values" if finite.size == array.size else "other values"
         facts.append(f"all {values} are {low:.4g}" if low == high else f"{values} from {low:.4g} to {high:.4g}")
-    pictures = paint(cut(array, range(max(array.ndim - 3, 1), array.ndim)))
+    place = (sample, array.shape[1:])
+    through = spots.get(place) if finite.size == array.size else None
+    if array.ndim and finite.size < array.size:
+        spots.setdefault(place, ~np.isfinite(array).all(axis=0))
+    pictures = paint(cut(array, range(max(array.ndim - 3, 1), array.ndim), through=through))
     text = "" if pictures or not math.prod(array.shape) else np.array2string(array, threshold=40, precision=4)
     return FieldView(
         entry["key"], sample, names[sample] if sample < len(names) else None, ", ".join(facts), pictures, text

@@ -71,7 +71,9 @@ def _plot(axes: Axes, title: str, steps: np.ndarray, values: np.ndarray) -> None
     style: dict[str, Any] = {"marker": "."} if len(steps) < 50 else {}
     axes.plot(steps, values, color="#1d4ed8", linewidth=1, **style)
     sizes = np.abs(values[values != 0])
-    if sizes.size and sizes.max() > 100 * max(sizes.min(), 1 / _LARGEST) and values.min() > 0:
+    if title == _CURVES["loss_scale"] and values.min() > 0:
+        axes.set_yscale("log", base=2)  # A scaler halves and doubles.
+    elif sizes.size and sizes.max() > 100 * max(sizes.min(), 1 / _LARGEST) and values.min() > 0:
         axes.set_yscale("log")
     elif sizes.size and sizes.max() > 100 * np.median(sizes):
         axes.set_yscale("symlog", linthresh=max(float(np.median(sizes)), 1 / _LARGEST))

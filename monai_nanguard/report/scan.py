@@ -78,14 +78,13 @@ def _shorten(findings: Sequence[Finding], limits: dict[str, int]) -> tuple[list[
 
 
 def _remedies(findings: Sequence[Finding]) -> list[tuple[str, str, str]]:
-    """Each piece of advice once, worst first: what it is for, that finding's severity, and the advice."""
-    groups: dict[str, list[Finding]] = {}
+    """Each piece of advice once, worst first: what it is for, the severity, and the advice."""
+    groups: dict[tuple[str, str], list[Finding]] = {}
     for finding in findings:
         if finding.advice:
-            groups.setdefault(finding.advice, []).append(finding)
+            groups.setdefault((finding.severity, finding.advice), []).append(finding)
     remedies = []
-    for advice, group in groups.items():
+    for (severity, advice), group in groups.items():
         kinds = ", ".join(dict.fromkeys(finding.kind for finding in group))
-        files = counted(len({finding.file for finding in group}), "file")
-        remedies.append((f"{kinds} ({files})", group[0].severity, advice))
+        remedies.append((f"{kinds} ({counted(len(group), severity)})", severity, advice))
     return remedies

@@ -53,7 +53,9 @@ def when(incident: Incident) -> str:
 
 
 def _name(run: Run, number: int, runs: int) -> str:
-    name = f"Run {number} of {runs}" + (", the latest" if number == runs else "") if runs > 1 else "Run"
+    if runs == 1:
+        return f"Run {run.id}".rstrip()
+    name = f"Run {number} of {runs}" + (", the latest" if number == runs else "")
     return f"{name} ({run.id})" if run.id else name
 
 

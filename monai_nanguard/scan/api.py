@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 import os
 import sys
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from typing import Any
@@ -76,7 +77,10 @@ def scan_bundle(
     also = find_cases(paths, _folder(data_root)) if paths else []
     wrote_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True  # Not even scripts/__pycache__.
     try:
-        with bundles.scripts_importable(files), redirect_stdout(sys.stderr):
+        with bundles.scripts_importable(files), redirect_stdout(sys.stderr), warnings.catch_warnings():
+            warnings.filterwarnings(
+                "ignore", "(?s).*deprecated|.*default value"
+            )  # They are about the config, not the data.
             parser = bundles.load_configs(files, {})
             if unknown := [key for key in overrides if "#" not in key and "::" not in key and key not in parser]:
                 raise ArgumentError(f"The config has no {unknown[0]!r} to set. It has {', '.join(parser.get())}.")

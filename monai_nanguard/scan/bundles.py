@@ -125,7 +125,10 @@ def build_dataset(parser: ConfigParser, name: str | None = None) -> Any:
             return parser.get_parsed_content(found)
     except Exception as error:
         cause = root_cause(error)
-        fix = "Leave out the multi-GPU config." if "process group" in cause else describe_folders(parser)
+        if cause.startswith(("OptionalImportError", "ModuleNotFoundError")):
+            fix = "Install what the bundle needs, which its metadata.json lists."
+        else:
+            fix = "Leave out the multi-GPU config." if "process group" in cause else describe_folders(parser)
         raise NanGuardError(f"Cannot build the bundle's {found!r}: {cause} {fix}") from error
 
 

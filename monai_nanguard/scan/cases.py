@@ -17,11 +17,19 @@ MOST_PICTURES = 24
 
 
 class Member(NamedTuple):
-    """One file of a case, or a folder of DICOM slices, with the key or column that listed it."""
+    """One file of a case, or a folder of DICOM slices.
+
+    Attributes:
+        path: Where it is.
+        label: Whether it is a label.
+        key: The key or column that listed it.
+        series: If it stands for one of many series in its folder, all the files of that series.
+    """
 
     path: str
     label: bool = False
     key: str | None = None
+    series: tuple[str, ...] = ()
 
 
 class Case(NamedTuple):

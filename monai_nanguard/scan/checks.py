@@ -50,7 +50,7 @@ def check_case(case: Case, max_voxels: int) -> Harvest:
 
 def _check_member(member: Member, max_voxels: int, harvest: Harvest) -> list[Grid]:
     grids, whole = [], True
-    for volume in read_volumes(member.path, max_voxels):
+    for volume in read_volumes(member.path, max_voxels, member.series):
         file = volume.file or member.path
         harvest.files.add(file)
         if isinstance(volume, Unreadable):

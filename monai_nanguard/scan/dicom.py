@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from monai_nanguard.scan.cases import Member
 from monai_nanguard.scan.formats import is_dicom, is_hidden
 from monai_nanguard.scan.volumes import (
     INSTALL,
@@ -22,6 +25,8 @@ from monai_nanguard.scan.volumes import (
 )
 
 _DECODERS = "pip install 'pylibjpeg[all]'"
+_SERIES_UID = 0x0020000E
+_LARGE_FOLDER = 100
 
 
 class _Header(NamedTuple):
@@ -33,12 +38,43 @@ class _Header(NamedTuple):
     has_geometry: bool
 
 
-def read_dicom(path: str, max_voxels: int) -> Iterator[Volume | Unreadable]:
+def _files_in(folder: str) -> list[str]:
+    names = sorted(name for name in os.listdir(folder) if not is_hidden(name))
+    return [file for name in names if is_dicom(file := str(Path(folder, name))) and not os.path.isdir(file)]
+
+
+def split_folder(member: Member) -> list[Member]:
+    """One member for each series of a large folder, so that all workers share a flat folder of radiographs."""
+    with suppress(OSError):  # Not a folder, or one that its worker will report.
+        names = os.listdir(member.path)
+        if len(names) < _LARGE_FOLDER:
+            return [member]
+        # The usual large folder is one long series, which a few headers show.
+        probes = [str(Path(member.path, name)) for name in sorted(names)[:: len(names) // 4]]
+        if len({_series_uid(file) for file in probes} - {None}) < 2:
+            return [member]
+        series: dict[str, list[str]] = defaultdict(list)
+        for file in _files_in(member.path):
+            series[_series_uid(file) or file].append(file)
+        return [member._replace(path=files[0], series=tuple(files)) for files in series.values()] or [member]
+    return [member]
+
+
+def _series_uid(path: str) -> str | None:
+    with suppress(Exception), warnings.catch_warnings():  # What is wrong is for a worker to find and report.
+        import pydicom
+
+        warnings.simplefilter("ignore")
+        if os.path.isfile(path):
+            return str(pydicom.dcmread(path, stop_before_pixels=True, specific_tags=[_SERIES_UID])[_SERIES_UID].value)
+    return None
+
+
+def read_dicom(path: str, max_voxels: int, files: Sequence[str] = ()) -> Iterator[Volume | Unreadable]:
     """The series of a folder, or the image of one file. Plans, reports and contours have no voxels and yield none."""
-    paths = [path]
+    paths = list(files or [path])
     if os.path.isdir(path):
-        names = sorted(name for name in os.listdir(path) if not is_hidden(name))
-        paths = [file for name in names if is_dicom(file := str(Path(path, name))) and not os.path.isdir(file)]
+        paths = _files_in(path)
         if not paths:
             raise Unreadable("It is a folder with no DICOM files in it.", "Name the folder that holds the slices.")
     require("pydicom", "DICOM")

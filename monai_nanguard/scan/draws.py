@@ -43,6 +43,7 @@ class Draws:
         self._samples = 0
         self._error: Exception | None = None
         self._aligned = False
+        self._loaded: set[str | None] = set()
         self._unloaded: set[str] = set()
         self._stories: dict[str | None, list[TraceEvent]] = {}  # For each key, its worst run of NaN, Inf or emptiness.
         self._bad: Counter[str | None] = Counter()
@@ -69,6 +70,7 @@ class Draws:
             if isinstance(sample, Mapping):
                 self._unloaded |= {str(key) for key, value in sample.items() if any(cell_texts(value))}
             for key, value in _arrays(sample):
+                self._loaded.add(key)
                 if key not in self._large and value.ndim > 1 and not key_is_label(key or ""):
                     self._large.update((key, fault.text) for fault in find_faults(value, ["half_range"]))
                 if key in self._bad and key not in self._slices and not all_finite(value):
@@ -106,11 +108,12 @@ class Draws:
         return revised
 
     def _revised(self, finding: Finding) -> Finding | None:
-        if finding.key in self._unloaded and len(self._compose.transforms):
+        # A loader that leaves every path in place may have read any of the files.
+        if finding.key in self._unloaded and any(member.key in self._loaded for member in self._case.members):
             return None
-        if finding.kind == "half_range" and len(self._compose.transforms):
+        if finding.kind == "half_range" and self._loaded and len(self._compose.transforms):
             return None  # What counts is the range that the network gets.
-        if finding.kind == "unreadable" and not self._error and len(self._compose.transforms):
+        if finding.kind == "unreadable" and self._loaded and len(self._compose.transforms) and not self._error:
             return None  # The pipeline has a reader or a way to the file that the scan lacks.
         if finding.kind == "mismatch" and self._aligned:
             message = f"{finding.message} The preprocessing brings them onto one grid."
@@ -183,6 +186,7 @@ class Draws:
             )
             error = error.__cause__
         reasons = {finding.kind for finding in harvest.findings if finding.severity == "error"}
+        reasons |= {"empty" for story in self._stories.values() for event in story if event.fault == "empty"}
         if reasons & {"unreadable", "empty", "affine", "mismatch"} or (reasons and isinstance(error, BadVolumeError)):
             return None
         who = f"{step[1]} (position {step[2]})" if step else "The dataset" if self._opaque else "The preprocessing"

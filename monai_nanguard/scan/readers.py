@@ -7,7 +7,7 @@ import math
 import os
 import re
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import nibabel
@@ -25,12 +25,12 @@ MISSING = "Correct the path or restore the file, or take the case off the list."
 _BEST_GZIP_RATIO = 1032
 
 
-def read_volumes(path: str, max_voxels: int) -> Iterator[Volume | Unreadable]:
+def read_volumes(path: str, max_voxels: int, series: Sequence[str] = ()) -> Iterator[Volume | Unreadable]:
     """The volumes of a file or DICOM folder, one at a time, or in place of one the reason that it cannot be read."""
     try:
         _check_presence(path)
         if os.path.isdir(path) or is_dicom(path):
-            yield from read_dicom(path, max_voxels)
+            yield from read_dicom(path, max_voxels, series)
         elif kind := format_by_name(path):
             yield from _READERS[kind](path, max_voxels)
         else:

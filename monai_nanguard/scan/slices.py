@@ -26,19 +26,22 @@ class Slice:
     marks: np.ndarray
 
 
-def cut(array: np.ndarray, axes: Sequence[int], spacing: Sequence[float] | None = None) -> tuple[Slice, ...]:
+def cut(
+    array: np.ndarray, axes: Sequence[int], spacing: Sequence[float] | None = None, through: np.ndarray | None = None
+) -> tuple[Slice, ...]:
     """Three orthogonal slices of a volume, one of a 2D image, and none of anything else.
 
     Args:
         array: The voxels.
         axes: The spatial axes. Of the others, such as channels, the entry with the most bad voxels is shown.
         spacing: The voxel's size along each spatial axis.
+        through: A mask of the voxels to cut through, in place of the bad ones.
     """
     sizes = dict(zip(axes, spacing or [1.0] * len(axes), strict=False))
     axes = [axis for axis in axes if array.shape[axis] > 1]
     if len(axes) < 2 or not array.size:
         return ()
-    bad = ~np.isfinite(array)
+    bad = ~np.isfinite(array) if through is None else np.broadcast_to(through, array.shape)
     index: list[slice] = [slice(None)] * array.ndim
     for axis in range(array.ndim):
         if axis not in axes:

@@ -11,6 +11,7 @@ from pathlib import Path
 from monai_nanguard.errors import ArgumentError
 from monai_nanguard.logs import logger, printable
 from monai_nanguard.scan.cases import Case, Member
+from monai_nanguard.scan.dicom import split_folder
 from monai_nanguard.scan.folders import is_nnunet, read_folder
 from monai_nanguard.scan.formats import format_by_name, is_dicom
 from monai_nanguard.scan.lists import TABLE_SUFFIXES, json_rows, read_json, table_rows
@@ -41,7 +42,8 @@ def find_cases(paths: Sequence[str | os.PathLike[str]], data_root: str | None = 
     if len(names) < 10 or len(empty) < 3:  # A shell's `*` brings stray files along, which need no mention each.
         for name in empty:
             logger.warning(printable(f"Found no images in {name}."))
-    cases += pair({os.path.abspath(member.path): member for member in _as_series(unpaired)}.values())
+    members = {os.path.abspath(member.path): member for member in _as_series(unpaired)}.values()
+    cases += pair(part for member in members for part in split_folder(member))
     cases = _each_once(cases)
     if not any(os.path.lexists(member.path) for case in cases for member in case.members):
         raise ArgumentError(f"{cases[0].members[0].path} does not exist.")

@@ -17,7 +17,7 @@ def test_the_page_shows_the_bad_voxels_in_a_browser(tmp_path):
     path = write_scan_page(scan_dataset(tmp_path), tmp_path / "scan.html")
     page, screenshot = open_in_chromium(path)
     assert page.text.index("2 errors in 2 cases") < page.text.index("FillNonFinited") < page.text.index("<img src=x>")
-    assert len(page.pictures) == len(page.addresses) == 6
+    assert len(page.pictures) == 6 and all(address.startswith(("data:", "#")) for address in page.addresses)
     assert min(count(screenshot, COLOURS[NAN]), count(screenshot, COLOURS[INF])) > 5000
     assert path.stat().st_mode & 0o077 == 0
 
@@ -32,7 +32,7 @@ def test_in_a_pipe_a_finding_is_one_line_of_plain_text(capsys):
     print_scan(ScanResult((Finding(file, "nan", "error", "Six voxels are NaN.", "Fill them."),), 1, 1, 1))
     lines = capsys.readouterr().out.splitlines()
     assert lines[1].split(maxsplit=2)[:2] == ["error", "nan"] and file.replace("\x1b", "\\x1b") in lines[1]
-    assert lines[-3:] == ["  nan (1 file): Fill them.", "", "1 error in 1 case."]
+    assert lines[-3:] == ["  nan (1 error): Fill them.", "", "1 error in 1 case."]
 
 
 def test_a_flood_of_one_kind_does_not_hide_the_next(capsys):

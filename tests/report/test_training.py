@@ -131,6 +131,12 @@ def test_saved_tensors_of_any_shape(tmp_path, tensor, slices, words):
     assert (tmp_path / "report.html").stat().st_mode & 0o077 == 0
 
 
+def test_a_clean_label_is_cut_where_its_image_is_bad(tmp_path):
+    write_batch(tmp_path, torch.ones(1, 12, 10, 8), torch.tensor(spoiled())[None])
+    text = report(tmp_path).text
+    assert text.index("field1") < text.index("field0") and text.count("[0, 3, :, :] [0, :, 3, :] [0, :, :, 4]") == 2
+
+
 def test_a_batch_that_cannot_be_shown_costs_only_its_pictures(tmp_path):
     folder = tmp_path / "run"
     paths = [write_batch(folder, torch.ones(1, 4, 4), iteration=iteration) for iteration in range(4)]

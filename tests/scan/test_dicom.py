@@ -38,6 +38,14 @@ def test_two_series_in_one_folder_are_kept_apart(tmp_path):
     assert found(scan_dataset(tmp_path, workers=0)) == [("b0.dcm", "blank", "error")]
 
 
+def test_a_large_flat_folder_is_one_case_for_each_series(tmp_path):
+    for number in range(50):
+        dicom_series(tmp_path, scan_with_a_blank_slice()[:, :, :2] * (number != 7), f"{number}_{{}}.dcm")
+    (tmp_path / "junk.dcm").write_text("text")
+    result = scan_dataset(tmp_path)
+    assert found(result) == [("junk.dcm", "unreadable", "error"), ("7_0.dcm", "blank", "error")] and result.cases == 51
+
+
 @pytest.mark.parametrize("keep", [-50, 400])
 def test_a_damaged_slice_is_named(tmp_path, keep):
     damaged = dicom_series(tmp_path, noise() * 100)[5]

@@ -112,6 +112,11 @@ def test_files_that_the_pipeline_never_loads_do_not_matter(tmp_path):
     assert scan([{**case(tmp_path, "a"), "raw": "gone.nii", "old": nifti(tmp_path / "old.nii", spoiled())}]).ok
 
 
+def test_a_transform_that_loads_nothing_hides_nothing(tmp_path):
+    items = [case(tmp_path, "a", spoiled()), {"image": "gone.nii"}]
+    assert [kind for _, kind, _ in found(scan_dataset(items, transform=lambda item: item))] == ["nan", "unreadable"]
+
+
 @pytest.mark.parametrize(
     "wrap",
     [
