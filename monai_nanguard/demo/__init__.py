@@ -1,0 +1,1 @@
+"""`nanguard demo`: one small training on damaged data, with and without the guards."""

@@ -1,0 +1,114 @@
+"""Runs the demo and tells its story."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+from monai_nanguard.demo.cases import BLANK, CREDIT, WITH_NAN, Cases, load_template
+from monai_nanguard.demo.folder import claim
+from monai_nanguard.errors import NanGuardError
+from monai_nanguard.incidents.files import HISTORY
+from monai_nanguard.logs import logger, printable
+from monai_nanguard.patching import patched
+from monai_nanguard.report.training import write_report
+
+if TYPE_CHECKING:
+    from monai_nanguard.demo.training import Result, Way
+
+_LOG = "training.log"
+_RECORDS = "nan_guard"
+
+
+def run_demo(output_dir: Path) -> None:
+    """Train a small UNet on damaged cases in four ways, and print what each one left behind.
+
+    Args:
+        output_dir: Gets the cases, the checkpoints, the log and the report. An earlier demo's files are replaced.
+
+    Raises:
+        NanGuardError: If nilearn is missing, or the folder cannot be written or holds other files of those names.
+    """
+    folder = Path(output_dir).expanduser()
+    cases = Cases.within(folder / "cases")
+    try:
+        results = _train_all(folder, cases)
+    except OSError as error:
+        raise NanGuardError(
+            f"Cannot write {error.filename or folder}: {error.strerror or error}. Choose another --output-dir."
+        ) from error
+    page = write_report(folder / _RECORDS)
+    _show(cases, results)
+    print(f"\nReport:      {printable(str(page))}\nCheckpoints: {printable(str(folder / '*.pt'))}")
+    print(f"Log:         {printable(str(folder / _LOG))}")
+
+
+def _train_all(folder: Path, cases: Cases) -> dict[Way, Result]:
+    print("Loading MONAI and the template ...", file=sys.stderr, flush=True)
+    template = load_template()
+    from monai_nanguard.demo.training import WAYS, planned_steps, train  # Seconds, so after the line above.
+
+    records = folder / _RECORDS
+    files = [folder / _LOG, *(folder / way.checkpoint for way in WAYS), *cases.files()]
+    claim(folder, [*files, *(records / name for name in ("incidents.jsonl", HISTORY, "report.html"))], records)
+    cases.write(template)
+    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    results = {}
+    with _logging_to(folder / _LOG), Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
+        for way in WAYS:
+            logger.info(f"--- {way.title} ---")
+            task = bar.add_task(way.title, total=planned_steps(cases))
+            results[way] = train(way, cases, folder, records, partial(bar.advance, task))
+            bar.stop_task(task)
+    return results
+
+
+@contextmanager
+def _logging_to(file: Path) -> Iterator[None]:
+    """Four runs' warnings would bury the table."""
+    handler = logging.FileHandler(file, encoding="utf-8", errors="backslashreplace")
+    try:
+        with patched(logger, "handlers", [handler]), patched(logger, "propagate", False):
+            yield
+    finally:
+        handler.close()
+
+
+def _show(cases: Cases, results: dict[Way, Result]) -> None:
+    console = Console(highlight=False, markup=False, emoji=False)
+    names = [" and ".join(Path(cases.training[i]["image"]).name for i in some) for some in (WITH_NAN, BLANK)]
+
+    def say(text: str) -> None:
+        print(f"\n{textwrap.fill(text, min(console.width, 100))}")
+
+    say(
+        f"A small UNet learned grey and white matter from {len(cases.training)} cases cut from the {CREDIT}. "
+        f"The damage was injected: {names[0]} are NaN outside the brain mask, and {names[1]} is blank."
+    )
+    table = Table("Guard", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for title in ("Steps done", "Checkpoint", "Held-out Dice"):
+        table.add_column(title, justify="right")
+    for way, result in results.items():
+        state = "finite" if result.is_finite else "NaN"
+        steps = f"{result.steps} of {result.planned}"
+        table.add_row(way.title, steps, state, f"{result.dice:.2f}", style=None if result.is_finite else "red")
+    print()
+    console.print(table)
+    say(
+        "The transforms are FillNonFinited and CheckVolumed, in a GuardedDataset. The held-out cases come from the "
+        "other half of the same brain: one template shows the mechanics, not accuracy."
+    )
+    if incidents := [*results.values()][-1].incidents:
+        say(f"NanGuard recorded {len(incidents)} incidents. The first:")
+        print(f"\n{incidents[0]}")
