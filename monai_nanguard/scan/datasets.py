@@ -26,7 +26,7 @@ def take_apart(source: Any) -> tuple[Any, list[Any]]:
     if isinstance(source, torch.utils.data.IterableDataset) or not _has_items(source):
         raise ArgumentTypeError(
             "scan_dataset takes a path, a list of paths or of dictionaries, or a dataset with a length and an index, "
-            f"got {type(source).__name__}."
+            f"got {type(source).__name__}." + " Pass transforms as transform=." * callable(source)
         )
     if isinstance(source, torch.utils.data.Subset):
         items, transforms = take_apart(source.dataset)

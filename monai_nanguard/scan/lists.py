@@ -55,13 +55,31 @@ def json_rows(content: Any) -> Iterator[Row]:
     """The entries of a datalist, from all its sections however they are named and nested."""
     if isinstance(content, list):
         for item in content:
-            yield from [{0: item}] if isinstance(item, str) else json_rows(item)
+            if isinstance(item, str):
+                yield {0: item}
+            else:
+                yield from [item] if isinstance(item, dict) and _is_entry(item) else json_rows(item)
     elif isinstance(content, dict):
-        if _is_entry(content):
+        if columns := _parallel_lists(content):
+            yield from (dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True))
+        elif _is_entry(content):
             yield content
         else:
             for value in content.values():
                 yield from json_rows(value)
+
+
+def _parallel_lists(content: dict[str, Any]) -> dict[str, list[Any]]:
+    """The columns of `{"images": [...], "labels": [...]}`, or none if this is something else."""
+    columns = {
+        key: value
+        for key, value in content.items()
+        if (key_is_image(key) or key_is_label(key))
+        and isinstance(value, list)
+        and any(map(format_by_name, cell_texts(value)))
+    }
+    has_both = len(set(map(key_is_label, columns))) == 2
+    return columns if has_both and len(set(map(len, columns.values()))) == 1 else {}
 
 
 def _is_entry(content: dict[str, Any]) -> bool:
@@ -71,7 +89,7 @@ def _is_entry(content: dict[str, Any]) -> bool:
         return False
     if any(key_is_image(key) and isinstance(value, str) for key, value in content.items()):
         return True
-    # `{"images": [...], "labels": [...]}` lists many cases, where `{"image": [t1, t2], "label": path}` is one.
+    # `{"images": [...]}` lists many cases, where `{"image": [t1, t2], "label": path}` is one.
     return any(isinstance(value, str) and format_by_name(value) for value in content.values()) or any(
         key.lower() == "image" and any(cell_texts(value)) for key, value in content.items()
     )

@@ -17,6 +17,8 @@ _LABEL_WORDS = _LABEL_FOLDERS | {
     *("seg", "segm", "segmentation", "dseg", "probseg", "aseg"),
 }
 _IMAGE_WORDS = {"image", "images", "img", "imgs", "im", "imaging", "volume", "volumes", "vol", "scan", "scans"}
+# `a_roi` is as often a crop of `a` as its mask, so the two are not paired.
+_ROLE_WORDS = (_LABEL_WORDS | _IMAGE_WORDS) - {"roi", "rois"}
 _MODALITIES = re.compile(r"t1|t1c|t1ce|t1gd|t1n|t1w|t2|t2f|t2w|flair|adc|dwi|ct|pet|mr|mri")
 _SPLITS = {"tr", "ts", "train", "training", "val", "valid", "validation", "test", "testing"}
 
@@ -63,7 +65,7 @@ def path_is_label(path: str, root: str | None = None) -> bool:
 def _identity(path: str) -> tuple[tuple[object, ...], tuple[str, ...]]:
     """What an image and its label share: their place and their name, less the words that tell them apart."""
     place = tuple(_folder_role(part)[1] for part in PurePath(os.path.abspath(path)).parent.parts)
-    name = [word for word in words(split_suffix(path)[0]) if word not in _LABEL_WORDS and word not in _IMAGE_WORDS]
+    name = [word for word in words(split_suffix(path)[0]) if word not in _ROLE_WORDS]
     # A PNG beside a volume is a preview, and an array is often a resampled copy.
     family = kind if (kind := format_by_name(path)) in ("picture", "numpy") else "volume"
     return (family, *place), tuple(name)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from monai_nanguard.errors import ArgumentError
+from monai_nanguard.incidents.records import some
 from monai_nanguard.logs import logger, printable
 from monai_nanguard.scan.cases import Case, Member
 from monai_nanguard.scan.dicom import split_folder
@@ -89,6 +90,9 @@ def _read_source(name: str, data_root: str | None) -> tuple[list[Case], list[Mem
             f"None of the files that {name} lists exists; the first is {cases[0].members[0].path}. "
             "If its paths are relative to another folder, name that with --data-root (data_root in Python)."
         )
+    imageless = [case.members[0].path for case in cases if all(member.label for member in case.members)]
+    if 0 < len(imageless) < len(cases):
+        logger.warning(printable(f"{name} names no image for {some(imageless)}."))
     return cases, []
 
 

@@ -35,7 +35,7 @@ def test_usual_names_give_roles_and_pairs(tmp_path, image, label):
 def test_a_guessed_pair_needs_one_fitting_image_but_nnunet_channels_must_all_fit(tmp_path):
     for name in ("p1_t2.nii", "p1_seg.nii", "imagesTr/b_0000.nii", "labelsTr/b.nii", "imagesTs/c.nii"):
         nifti(tmp_path / name)
-    for name in ("p1_adc.nii", "imagesTr/b_0001.nii", "labelsTr/c.nii"):
+    for name in ("p1_adc.nii", "p1_t2_roi.nii", "imagesTr/b_0001.nii", "labelsTr/c.nii"):
         nifti(tmp_path / name, noise((6, 5, 8)))
     assert found(scan_dataset(tmp_path, workers=0)) == [("b.nii", "mismatch", "error")]
 

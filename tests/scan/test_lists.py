@@ -54,6 +54,7 @@ def test_tables_as_people_save_them(data, content):
     [
         ENTRIES,
         {"name": "a study", "labels": {"0": "background"}, "training": ENTRIES[:1], "validation": ENTRIES[1:]},
+        {"train": {key: [entry[key] for entry in ENTRIES] for key in ("image", "label")}},
         {"fold0": {"train": ENTRIES}, "fold1": {"val": ENTRIES}},
         {"training": [{**entry, "image": [entry["image"]], "fold": 0, "box": [[1, 2]]} for entry in ENTRIES]},
         {"dataset": {str(n): {"images": [row["image"]], "label": row["label"]} for n, row in enumerate(ENTRIES)}},
@@ -69,6 +70,12 @@ def test_a_label_that_is_a_class_is_no_file(data):
     (data / "list.csv").write_text("image,label\nscans/2.nii,scans\nscans/2.nii,1\nscans/2.nii,N/A\n")
     result = scan_dataset(data / "list.csv", workers=0)
     assert result.findings == () and result.files == 1
+
+
+def test_a_row_with_no_image_is_mentioned(data, caplog):
+    (data / "list.csv").write_text("image,label\nscans/2.nii,\n,drawn/1.nii\n")
+    assert scan_dataset(data / "list.csv", workers=0).ok
+    assert "names no image for" in caplog.text and "1.nii" in caplog.text
 
 
 def test_a_list_without_a_header_takes_roles_from_names(data):
