@@ -87,6 +87,8 @@ class Journal:
 
     def _log(self, incident: Incident) -> None:
         self._count += 1
+        if self._rank not in (0, incident.rank):
+            return
         kind = (incident.cause, incident.origin, incident.action)
         novel = kind not in self._causes and len(self._causes) < _NOVEL_LOGGED
         if novel:

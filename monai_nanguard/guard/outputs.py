@@ -85,7 +85,7 @@ class OutputWatch:
 
     def _note_fault(self, path: Path, kinds: str | None) -> None:
         if kinds and len(self.faults) < 16:
-            self.faults.setdefault(spell(path, "" if path and isinstance(path[0], str) else "the output"), kinds)
+            self.faults.setdefault(spell(path, "" if path and isinstance(path[0], str) else "output"), kinds)
 
     def _note_loss(self, path: Path, leaf: Any, total: Numbers | None) -> None:
         scalar = isinstance(leaf, float | np.floating) or (total is not None and leaf.numel() == 1)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import gc
+import time
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext
 from datetime import timedelta
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -27,15 +29,11 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
-def wrappers_in(networks: Sequence[nn.Module]) -> list[DistributedDataParallel]:
-    return [m for network in networks for m in network.modules() if isinstance(m, DistributedDataParallel)]
-
-
 def wrappers_of(networks: Sequence[nn.Module]) -> list[DistributedDataParallel]:
     """The DDP wrappers that keep these networks in step, even where the guard was only given what is inside."""
     if world_size() == 1:
         return []
-    if found := wrappers_in(networks):
+    if found := [m for network in networks for m in network.modules() if isinstance(m, DistributedDataParallel)]:
         return found
     own = {id(parameter) for network in networks for parameter in network.parameters()}
     alive = [value for value in gc.get_objects() if issubclass(type(value), DistributedDataParallel)]
@@ -98,6 +96,30 @@ class Ranks:
                 raise NanGuardError(message) from None
             if missing:
                 logger.warning(f"{message} Waiting for it.")
+
+
+class RollCall:
+    """Finds out whether every rank is running a validation, without ever waiting for one that is not.
+
+    Validating on rank 0 alone is as common as sharding, and a collective would then hang a healthy run.
+
+    Args:
+        name: The same on all ranks for the same validation.
+    """
+
+    _calls: ClassVar[Counter[str]] = Counter()
+
+    def __init__(self, name: str) -> None:
+        self._calls[name] += 1
+        self._prefix = f"monai_nanguard/{name}/{self._calls[name]}"
+        _store().set(f"{self._prefix}/{own_rank()}", "")
+
+    def all_present(self, seconds: float) -> bool:
+        """The first rank to answer decides for all, so that a latecomer does not wait alone."""
+        keys, deadline = [f"{self._prefix}/{rank}" for rank in range(world_size())], time.monotonic() + seconds
+        while not (present := _store().check(keys)) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return _store().compare_set(f"{self._prefix}/present", "", str(present)) == b"True"
 
 
 def _store() -> Any:

@@ -15,7 +15,7 @@ from monai_nanguard.guard.gradients import zero_gradients
 from monai_nanguard.guard.inquiry import Account, Inquiry, concluded, guiltiest
 from monai_nanguard.guard.journal import Journal, Ledger, now
 from monai_nanguard.guard.parts import Parts, gradients_of, parameters_of
-from monai_nanguard.guard.ranks import Ranks, wrappers_of
+from monai_nanguard.guard.ranks import Ranks, own_rank, wrappers_of
 from monai_nanguard.guard.rollback import Rollback
 from monai_nanguard.guard.scene import Scene
 from monai_nanguard.guard.step import Step, Verdict
@@ -68,7 +68,13 @@ class Training:
         self._scene = Scene(options, parts, Ranks(wrappers[0].process_group if wrappers else None, parts.devices))
         self._rollback = Rollback(options, parts, iteration, self._trend)
         self.is_prepared, self.ledger.resumed = True, False
-        _announce(parts, options.policy, self._scene.ranks.size)
+        if self.is_alone or own_rank() == 0:
+            _announce(parts, options.policy, self._scene.ranks.size)
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether it is known that no other rank trains the same networks."""
+        return self.is_prepared and self._scene.ranks.size == 1
 
     def step(self, step: Step) -> Outcome:
         scene, tally = self._scene, self.journal.tally
@@ -209,7 +215,7 @@ class Training:
 
     def request_stop(self, reason: str, incident: Incident, iteration: int, epoch: int, all_ranks_know: bool) -> None:
         """Stop because of a validation: now, or at the next step if the other ranks have yet to hear of it."""
-        if all_ranks_know or not self.is_prepared or self._scene.ranks.size == 1:
+        if all_ranks_know or not self.is_prepared or self.is_alone:
             self.stop_for(reason, incident, iteration, epoch)
         else:
             self._stop_request = reason, incident

@@ -13,13 +13,16 @@ from monai_nanguard.guard.discovery import Found
 from monai_nanguard.guard.inquiry import Account, Inquiry, concluded, guiltiest
 from monai_nanguard.guard.journal import Journal, Ledger
 from monai_nanguard.guard.parts import Parts
-from monai_nanguard.guard.ranks import Ranks
+from monai_nanguard.guard.ranks import Ranks, RollCall, own_rank, world_size
 from monai_nanguard.guard.scene import Scene
 from monai_nanguard.guard.step import Step
 from monai_nanguard.guard.training import Outcome, Training
 from monai_nanguard.guard.transaction import Transaction
 from monai_nanguard.incidents.records import Incident
 from monai_nanguard.logs import logger
+
+# Seconds that a rank which has finished its first validation waits for the others to start theirs.
+_WAIT_IF_LIKELY, _WAIT_OTHERWISE = 60.0, 3.0
 
 
 class Validations:
@@ -37,18 +40,21 @@ class Validations:
         self._inquiry = Inquiry(ledger)
         self._steps = 0
         self._voids: tuple[str, int] = "", 0  # The training run, and its void validations in a row.
+        self._was_alone = False
         self._scene: Scene | None = None
         self.transaction: Transaction | None = None
         self.is_void = False
         self.stop: TrainingStopped | None = None
 
-    def begin(self, found: Found, training: Training | None, sharded: bool) -> None:
-        """Start a validation, inside a guarded `training` if there is one."""
+    def begin(self, found: Found, training: Training | None, name: str, looks_sharded: bool) -> None:
+        """Start a validation, inside a guarded `training` if there is one. `name` is the same on every rank."""
         parts = Parts(self._ledger.options, found, training=False)
-        if not self._steps and parts.describe():
+        if not self._steps and parts.describe() and own_rank() == 0:
             logger.info(f"Guarding the validation of {parts.describe()}.")
         self._scene = Scene(self._ledger.options, parts, Ranks())
-        self._ranks = Ranks(dist.group.WORLD if sharded else None, parts.devices)
+        independent = world_size() == 1 or (training is not None and training.is_alone)
+        self._roll_call = None if independent else RollCall(name)
+        self._wait = 0.0 if self._was_alone else _WAIT_IF_LIKELY if looks_sharded else _WAIT_OTHERWISE
         self._training = training
         self._journal = training.journal if training else self._own_journal
         self._account: Account | None = None
@@ -60,7 +66,7 @@ class Validations:
     @property
     def must_go_on(self) -> bool:
         """Whether other ranks may wait for this one in a later step."""
-        return self._ranks.size > 1
+        return self._roll_call is not None and not self._was_alone
 
     def step(self, step: Step) -> Outcome:
         assert self._scene is not None
@@ -84,9 +90,10 @@ class Validations:
 
     def conclude(self, where: Any = None) -> Incident | None:
         """Agree with the other ranks, once. `where` is the state of the trainer, with its iteration and epoch."""
-        self._scene = None
-        training, self._training = self._training, None
-        ranks, self._ranks = self._ranks, Ranks()
+        assert self._scene is not None
+        sharded = self._roll_call is not None and self._roll_call.all_present(self._wait)
+        ranks = Ranks(dist.group.WORLD if sharded else None, self._scene.parts.devices)
+        training, self._training, self._scene, self._was_alone = self._training, None, None, not sharded
         (self.is_void,) = ranks.any(self.is_void)
         run, row = self._voids
         row = (row if run == self._journal.id else 0) + 1 if self.is_void else 0

@@ -13,7 +13,6 @@ from torch.utils.data import DistributedSampler
 from monai_nanguard.guard.base import Guard
 from monai_nanguard.guard.discovery import Found, discover
 from monai_nanguard.guard.options import Options
-from monai_nanguard.guard.ranks import world_size, wrappers_in
 from monai_nanguard.guard.unsupported import refuse
 from monai_nanguard.handlers import engine_internals as internals
 
@@ -50,12 +49,9 @@ def is_evaluator(engine: Engine, found: Found, options: Options, nested: bool) -
     return not options.optimizers and (bool(found.networks) or _has_metrics(engine))
 
 
-def is_sharded(engine: Engine, found: Found) -> bool:
-    """Whether all ranks run this evaluator. Metrics and DDP wait for every rank, so with them it must be so."""
-    if world_size() == 1:
-        return False
-    sampler = getattr(engine.state.dataloader, "sampler", None)
-    return isinstance(sampler, DistributedSampler) or _has_metrics(engine) or bool(wrappers_in(found.networks))
+def looks_sharded(engine: Engine) -> bool:
+    """Whether all ranks probably run this evaluator. Metrics usually wait for every rank."""
+    return isinstance(getattr(engine.state.dataloader, "sampler", None), DistributedSampler) or _has_metrics(engine)
 
 
 def _has_metrics(engine: Engine) -> bool:

@@ -75,7 +75,9 @@ class Session:
         found = search()
         if roles.is_evaluator(engine, found, ledger.options, nested=trainer is not None):
             self._validations = self._validations or Validations(ledger)
-            self._validations.begin(found, trainer.guarded if trainer else None, roles.is_sharded(engine, found))
+            kind = getattr(self._function, "__qualname__", type(self._function).__name__)
+            name = f"{kind}/{trainer.engine.state.iteration if trainer else ''}"
+            self._validations.begin(found, trainer.guarded if trainer else None, name, roles.looks_sharded(engine))
             self._run = EvaluatorRun(engine, self._validations, trainer, ledger.options.raise_on_stop)
         else:
             self._run = TrainerRun(engine, Training(ledger, shields_handlers=True), search)

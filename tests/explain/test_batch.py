@@ -1,0 +1,82 @@
+import numpy as np
+import pytest
+import torch
+from monai.data import MetaTensor, list_data_collate
+from monai.transforms import Compose, Lambdad, NormalizeIntensityd
+
+from monai_nanguard import StepGuard, trace_transforms
+from monai_nanguard.explain.traits import measure
+from tests.support import NAN
+
+
+def cases(**extra):
+    """The second has a blank image, the third an empty label."""
+    images, labels = torch.rand(3, 1, 4, 4), torch.ones(3, 1, 4, 4)
+    images[1], labels[2] = -1000, 0
+    return [
+        {"image": MetaTensor(image, meta={"filename_or_obj": name}), "label": label, **extra}
+        for image, label, name in zip(images, labels, "abc", strict=True)
+    ]
+
+
+def stacked(key):
+    return torch.stack([torch.as_tensor(case[key]) for case in cases()]).as_subclass(torch.Tensor)
+
+
+def boxes():
+    return [torch.rand(2, 4), torch.rand(1, 4), torch.rand(0, 4)]
+
+
+LAYOUTS = {
+    "collated": lambda: list_data_collate(cases(image_filled=0, foreground_start_coord=np.zeros(2))),
+    "uncollated": cases,
+    "uncollated crops": lambda: [cases()[:2], cases()[2:]],
+    "meta dictionary": lambda: {
+        "label": stacked("label"),
+        "image": stacked("image"),
+        "image_meta_dict": {"filename_or_obj": list("abc"), "scl_slope": torch.full((3,), NAN)},
+    },
+    "other keys": lambda: {"t1": stacked("image"), "seg": stacked("label").bool(), "case_id": list("abc")},
+    "one-hot": lambda: {
+        "image": stacked("image"),
+        "label": torch.cat([1 - stacked("label"), stacked("label")], 1),
+        "path": list("abc"),
+    },
+    "tuple": lambda: (stacked("image"), stacked("label").long(), ("a", "b", "c")),
+    "numpy": lambda: [stacked("image").numpy().astype(">f4"), stacked("label").numpy().astype("uint16"), list("abc")],
+    "boxes in a list": lambda: {"image": stacked("image"), "box": boxes(), "name": list("abc")},
+    "images and targets": lambda: ([case["image"] for case in cases()], [{"boxes": box} for box in boxes()]),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_gives_the_same_samples(layout):
+    traits = measure(LAYOUTS[layout]())
+    assert (traits.batch.size, traits.blank, traits.empty, traits.non_finite) == (3, (1,), (2,), ())
+    assert traits.batch.names() == ["a", "b", "c"]
+
+
+def test_class_zero_is_no_empty_target_and_one_number_is_no_blank_input():
+    traits = measure((torch.ones(3, 1), torch.zeros(3, dtype=torch.long)))
+    assert traits.names() == []
+
+
+@pytest.mark.parametrize(
+    "batch", [None, 3, "text", {}, [], (), torch.tensor(1.0), torch.empty(0, 2), object(), [[], {}]]
+)
+def test_a_batch_without_samples_can_still_be_bad(batch):
+    guard = StepGuard()
+    guard(lambda batch: NAN)(batch)
+    assert guard.incidents[0].cause == "unknown"
+
+
+def test_an_incident_quotes_the_trace_of_the_guilty_sample():
+    pipeline = Compose([Lambdad("image", lambda image: image.log()), NormalizeIntensityd("image")])
+    traced = trace_transforms(pipeline, action="flag")
+    guard = StepGuard()
+    guard(lambda batch: batch["image"].sum())(list_data_collate([traced(case) for case in cases()]))
+
+    (incident,) = guard.incidents
+    assert [(sample.index, sample.name) for sample in incident.samples] == [(1, "b")]
+    (story,) = incident.evidence["traces"]
+    assert "Lambdad" in story and "Lambdad" in str(incident)

@@ -1,0 +1,262 @@
+"""Scenarios for two gloo ranks. tests/guard/test_ranks.py starts this file, and reads what each rank saved."""
+
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import ignite.distributed as idist
+import torch
+import torch.distributed as dist
+from ignite.engine import Engine, Events, create_supervised_evaluator, create_supervised_trainer
+from ignite.metrics import Loss
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import SGD, Adam
+
+from monai_nanguard import NanGuard, SafeTerminateOnNan, StepGuard
+from monai_nanguard.guard import ranks
+from tests.support import NAN, make_batches, make_net, make_step, make_trainer, nan_gradient, without
+
+mse = nn.functional.mse_loss
+SCENARIOS = {}
+
+
+def scenario(function):
+    SCENARIOS[function.__name__] = function
+    return function
+
+
+def shard(count, bad=(), on=1):
+    rank = dist.get_rank()
+    return [(x + rank, y) for x, y in make_batches(count, bad if rank == on else ())]
+
+
+def setup(kind=Adam):
+    net = DistributedDataParallel(make_net())
+    return net, kind(net.parameters(), 0.01)
+
+
+def result(guard, net, optimizer, **more):
+    incidents = [
+        (item.iteration, item.action, item.cause, item.rank, item.origin and item.origin.op) for item in guard.incidents
+    ]
+    state = [[parameter.detach() for parameter in net.parameters()], optimizer.state_dict()]
+    return {"incidents": incidents, "state": state, "buffers": list(net.buffers()), "stopped": guard.stopped, **more}
+
+
+def train(guard, batches, loss_function=mse, prepare=lambda trainer, net: None, epochs=1):
+    net, optimizer = setup()
+    trainer = make_trainer(net, optimizer, loss_function)
+    guard.attach(trainer)
+    prepare(trainer, net)
+    return result(guard, net, optimizer, iterations=trainer.run(batches, max_epochs=epochs).iteration)
+
+
+def on_empty_label(fault):
+    batches = shard(5)
+    if dist.get_rank() == 1:
+        batches[2][1].zero_()
+    return batches, lambda pred, label: mse(pred, label) + (0 if label.any() else fault(pred))
+
+
+@scenario
+def bad_input(folder):
+    return train(NanGuard(output_dir=folder / "out"), shard(5, {3}))
+
+
+@scenario
+def clean(folder):
+    return train(NanGuard(), without(shard(5), {3}))
+
+
+@scenario
+def bad_gradient(folder):
+    return train(NanGuard(), *on_empty_label(nan_gradient))
+
+
+@scenario
+def bad_loss_alone(folder):
+    return train(NanGuard(), *on_empty_label(lambda pred: pred.detach().mul(0).log().sum()))
+
+
+@scenario
+def repair(folder):
+    return train(NanGuard(repair_gradients=True), *on_empty_label(nan_gradient))
+
+
+@scenario
+def talks_to_other_ranks(folder):
+    batches, loss_function = on_empty_label(nan_gradient)
+    return train(NanGuard(), batches, lambda pred, label: dist.all_reduce(torch.ones(1)) or loss_function(pred, label))
+
+
+@scenario
+def stop(folder):
+    return train(SafeTerminateOnNan(), shard(5, {3}, on=0))
+
+
+@scenario
+def rollback(folder):
+    def ruin(trainer, net):
+        if dist.get_rank() == 1:
+            trainer.add_event_handler(Events.ITERATION_STARTED(once=4), lambda: net.module[0].bias.data.fill_(NAN))
+
+    return train(NanGuard(snapshot_every=2), shard(6), prepare=ruin)
+
+
+@scenario
+def only_the_inner_network_is_given(folder):
+    net, optimizer = setup()
+    batches, loss_function = on_empty_label(lambda pred: NAN)
+    guard = StepGuard(network=net.module, optimizer=optimizer)
+    step = guard(make_step(net, optimizer, loss_function))
+    return result(guard, net, optimizer, skipped=[step(batch) is None for batch in batches])
+
+
+@scenario
+def accumulation(folder):
+    net, optimizer = setup()
+    trainer = create_supervised_trainer(net, optimizer, mse, gradient_accumulation_steps=2)
+    guard = NanGuard().attach(trainer)
+    trainer.run(shard(6, {3}))
+    return result(guard, net, optimizer, steps=int(optimizer.state_dict()["state"][0]["step"]))
+
+
+@scenario
+def amp(folder):
+    net, optimizer = setup(SGD)
+    scaler, guard = torch.amp.GradScaler("cpu", init_scale=2.0**17), StepGuard()
+
+    @guard
+    def step(x, y):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            loss = mse(net(x).float(), y)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        return loss.item()
+
+    for batch in shard(8, {2}):
+        step(*batch)
+    return result(guard, net, optimizer, scale=scaler.get_scale())
+
+
+def with_validation(guard, sharded):
+    scores, rank = [], dist.get_rank()
+
+    def add(trainer, net):
+        if sharded:
+            evaluator = create_supervised_evaluator(net, {"loss": Loss(mse)})
+        else:
+            evaluator = Engine(torch.no_grad()(lambda engine, batch: net.module.eval()(batch[0])))
+        guard.attach(evaluator)
+
+        @trainer.on(Events.EPOCH_COMPLETED)
+        def validate():
+            if sharded or rank == 0:
+                evaluator.run(shard(2 + 3 * rank, {1} if trainer.state.epoch == 2 else (), on=0))
+                scores.append(trainer.state.epoch)
+
+    return {**train(guard, shard(2), prepare=add, epochs=3), "validated": scores}
+
+
+@scenario
+def void_validation(folder):
+    return with_validation(NanGuard(), sharded=True)
+
+
+@scenario
+def void_validation_stops(folder):
+    return with_validation(SafeTerminateOnNan(), sharded=True)
+
+
+@scenario
+def validation_on_one_rank_stops(folder):
+    return with_validation(SafeTerminateOnNan(), sharded=False)
+
+
+@scenario
+def collectives(folder):
+    net, optimizer = setup()
+    step, (batch,) = StepGuard()(make_step(net, optimizer)), shard(1)
+    counts = []
+    for function in (step, step, step, step.__wrapped__):
+        before = dist.group.WORLD._get_sequence_number_for_group()
+        function(batch)
+        counts.append(dist.group.WORLD._get_sequence_number_for_group() - before)
+    return {"added": counts[2] - counts[3]}
+
+
+@scenario
+def lightning(folder):
+    import lightning.pytorch as pl
+
+    from monai_nanguard.lightning import NanGuardCallback
+
+    batches, loss_function = on_empty_label(nan_gradient)
+
+    class Model(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = make_net()
+
+        def training_step(self, batch, index):
+            loss = loss_function(self.net(batch[0]), batch[1])
+            self.log("loss", loss, sync_dist=True, on_epoch=True)
+            return loss
+
+        def configure_optimizers(self):
+            return Adam(self.parameters(), 0.01)
+
+    guard, model = NanGuardCallback(), Model()
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    trainer = pl.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, callbacks=[guard], **quiet)
+    trainer.fit(model, iter(batches))
+    return result(guard, model, trainer.optimizers[0])
+
+
+def raises_on_one_rank(folder):
+    def loss_function(pred, label):
+        if pred.isnan().any():
+            raise ValueError("cls_logits is NaN or Inf.")
+        return mse(pred, label)
+
+    train(NanGuard(output_dir=folder), shard(5, {3}), loss_function)
+
+
+def guard_on_one_rank(folder):
+    ranks.SIGN_IN_TIMEOUT = timedelta(seconds=1)
+    trainer = make_trainer(*setup())
+    if dist.get_rank() == 0:
+        NanGuard().attach(trainer)
+    trainer.run(shard(5))
+
+
+def under_ignite(local_rank, folder):
+    net = idist.auto_model(make_net())
+    optimizer = idist.auto_optim(Adam(net.parameters(), 0.01))
+    trainer = make_trainer(net, optimizer)
+    guard = NanGuard().attach(trainer)
+    trainer.run(shard(5, {3}))
+    torch.save(result(guard, net, optimizer), folder / f"{local_rank}.pt")
+
+
+if __name__ == "__main__":
+    name, folder = sys.argv[1], Path(sys.argv[2])
+    if name == "under_ignite":
+        with idist.Parallel("gloo", nproc_per_node=2, init_method=f"file://{folder}/store") as parallel:
+            parallel.run(under_ignite, folder)
+    else:
+        dist.init_process_group("gloo")
+        if name == "all":
+            torch.save({key: run(folder) for key, run in SCENARIOS.items()}, folder / f"{dist.get_rank()}.pt")
+        else:
+            globals()[name](folder)
+        dist.barrier()
+        dist.destroy_process_group()

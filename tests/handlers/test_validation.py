@@ -1,0 +1,146 @@
+"""A bad batch voids a validation."""
+
+import pytest
+import torch
+from ignite.engine import Engine, Events, create_supervised_evaluator
+from ignite.metrics import Loss
+from monai.engines import EnsembleEvaluator, SupervisedEvaluator, SupervisedTrainer
+from monai.handlers import CheckpointSaver, MeanSquaredError, ValidationHandler, from_engine
+from monai.transforms import AsDiscreted
+from torch import nn
+from torch.optim import Adam
+
+from monai_nanguard import NanGuard, SafeTerminateOnNan, TrainingStopped
+from tests.support import NAN, actions, assert_identical, make_batches, make_net, make_trainer, state_of
+
+mse = nn.functional.mse_loss
+
+
+def nested(trainer_guard, evaluator_guard, void_epochs, epochs=4):
+    net = make_net()
+    trainer, evaluator = (
+        make_trainer(net, Adam(net.parameters())),
+        create_supervised_evaluator(net, {"loss": Loss(mse)}),
+    )
+    log = []
+
+    @trainer.on(Events.EPOCH_COMPLETED)
+    def validate():
+        try:
+            evaluator.run(make_batches(3, {2} if trainer.state.epoch in void_epochs else ()))
+        except Exception:
+            log.append("swallowed")
+        log.append(("validated", trainer.state.epoch, evaluator.state.iteration))
+
+    trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: log.append(("read", evaluator.state.metrics["loss"] > 0)))
+    trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: log.append(("other", trainer.state.epoch)))
+    trainer.add_event_handler(Events.COMPLETED, lambda: log.append("completed"))
+    evaluator.add_event_handler(Events.COMPLETED, lambda: log.append("scored"))
+    trainer_guard.attach(trainer)
+    evaluator_guard.attach(evaluator)
+    trainer.run(make_batches(2), max_epochs=epochs)
+    return net, trainer, log
+
+
+def good_epoch(epoch):
+    return ["scored", ("validated", epoch, 3), ("read", True), ("other", epoch)]
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_training_goes_on_and_nobody_reads_stale_metrics(shared):
+    guard = NanGuard()
+    net, _, log = nested(guard if shared else NanGuard(), guard, {2}, epochs=3)
+    assert log == [*good_epoch(1), ("other", 2), *good_epoch(3), "completed"]
+    assert actions(guard) == [(2, "voided")] and not guard.stopped
+    assert_identical(state_of(net), state_of(nested(NanGuard(), NanGuard(), (), epochs=3)[0]))
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_under_stop_the_trainer_stops_too(shared):
+    guard = SafeTerminateOnNan()
+    trainer_guard = guard if shared else SafeTerminateOnNan()
+    _, trainer, log = nested(trainer_guard, guard, {2})
+    assert log == [*good_epoch(1), "completed"]
+    assert trainer.state.epoch == 2 and trainer_guard.stopped and guard.stopped
+
+
+def test_raise_on_stop_waits_for_the_end_of_the_trainer():
+    with pytest.raises(TrainingStopped, match="a validation batch was bad"):
+        nested(NanGuard(), SafeTerminateOnNan(raise_on_stop=True), {2})
+
+
+def test_a_row_of_void_validations_stops_the_training():
+    guard = NanGuard(max_consecutive=2)
+    _, trainer, _ = nested(guard, guard, {1, 3, 4}, epochs=9)
+    assert trainer.state.epoch == 4 and guard.stopped
+    assert "2 validations in a row were void" in str(guard.incidents[-1])
+
+
+def test_alone_it_returns_without_metrics():
+    evaluator = create_supervised_evaluator(make_net(), {"loss": Loss(mse)})
+    guard = NanGuard().attach(evaluator)
+    score = evaluator.run(make_batches(3)).metrics["loss"]
+
+    assert evaluator.run(make_batches(3, {3})).metrics == {}
+    with pytest.raises(KeyError, match="met a bad batch"):
+        evaluator.state.metrics["loss"]
+    assert evaluator.run(make_batches(3)).metrics == {"loss": score}
+    assert guard.incident_count == 1
+
+
+def test_nan_weights_void_it_even_behind_an_argmax():
+    net = make_net().eval()
+    net[4].weight.data.fill_(NAN)
+
+    @torch.inference_mode()
+    def predict(engine, batch):
+        return net(batch[0]).argmax(1)
+
+    evaluator = Engine(predict)
+    guard = NanGuard().attach(evaluator)
+    evaluator.run(make_batches(2))
+    assert actions(guard) == [(1, "voided")] and guard.incidents[0].cause == "corrupt_state"
+
+
+def test_an_evaluators_fault_is_explained_under_inference_mode():
+    net = make_net().eval()
+    evaluator = Engine(torch.inference_mode()(lambda engine, batch: net(batch[0]).mul(0).log()))
+    guard = NanGuard().attach(evaluator)
+    evaluator.run(make_batches(2))
+    assert (guard.incidents[0].cause, guard.incidents[0].origin.op) == ("unstable_op", "log")
+
+
+def as_dicts(batches):
+    return [{"image": x, "label": y} for x, y in batches]
+
+
+@pytest.mark.parametrize("guarded", [False, True])
+def test_monai_never_scores_predictions_whose_nan_was_hidden(guarded, tmp_path):
+    net, guard = make_net(), NanGuard()
+    guards = [guard] * guarded
+    evaluator = SupervisedEvaluator(
+        "cpu",
+        as_dicts(make_batches(3, {2})),
+        net,
+        postprocessing=AsDiscreted("pred", threshold=0.5),
+        key_val_metric={"error": MeanSquaredError(output_transform=from_engine(["pred", "label"]))},
+        val_handlers=[CheckpointSaver(tmp_path, {"net": net}, save_key_metric=True), *guards],
+    )
+    handlers = [ValidationHandler(1, evaluator, exec_at_start=True), *guards]
+    trainer = SupervisedTrainer(
+        "cpu", 2, as_dicts(make_batches(2)), net, Adam(net.parameters()), mse, train_handlers=handlers
+    )
+    trainer.run()
+
+    assert trainer.state.iteration == 4
+    assert bool(list(tmp_path.glob("*.pt"))) != guarded
+    assert actions(guard) == [(2, "voided")] * 3 * guarded
+
+
+def test_an_ensembles_predictions_are_checked_before_postprocessing():
+    guard = NanGuard()
+    hide = AsDiscreted(["a", "b"], threshold=0.5)
+    data = as_dicts([(x, torch.ones_like(y)) for x, y in make_batches(1)])
+    networks = [make_net(), nn.Sequential(make_net(), nn.Threshold(1e9, NAN))]
+    EnsembleEvaluator("cpu", data, networks, ["a", "b"], postprocessing=hide, val_handlers=[guard]).run()
+    assert actions(guard) == [(1, "voided")]
