@@ -56,7 +56,7 @@ class PipelineJob:
             for trace in self._traces(number, draws):
                 draws.add(trace)
                 if trace.error:
-                    _raise_unless_the_case_is_at_fault(trace.error)
+                    _raise_unless_the_case_is_at_fault(trace.error, harvest)
                     break
         return draws.revise(harvest)
 
@@ -135,7 +135,7 @@ def _keyed(item: Any) -> Any:
     return {("image", "label")[index] if index < 2 else f"label {index}": part for index, part in enumerate(item)}
 
 
-def _raise_unless_the_case_is_at_fault(error: BaseException | None) -> None:
+def _raise_unless_the_case_is_at_fault(error: BaseException | None, harvest: Harvest) -> None:
     while error:
         if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
             raise MemoryError from error
@@ -143,4 +143,6 @@ def _raise_unless_the_case_is_at_fault(error: BaseException | None) -> None:
             raise NanGuardError(
                 "The preprocessing uses the GPU, which the scan's workers cannot. Pass --workers 0 (workers=0)."
             ) from error
+        if isinstance(error, ImportError) and not any(finding.kind == "unreadable" for finding in harvest.findings):
+            raise NanGuardError(f"The preprocessing needs a library that is not installed: {error}") from error
         error = error.__cause__

@@ -4,7 +4,7 @@ import torch
 from monai import transforms as T
 from monai.data import CacheDataset, DataLoader, Dataset, ImageDataset, PersistentDataset
 
-from monai_nanguard import CheckVolumed, FillNonFinited, GuardedDataset, scan_dataset, trace_transforms
+from monai_nanguard import CheckVolumed, FillNonFinited, GuardedDataset, NanGuardError, scan_dataset, trace_transforms
 from tests.scan.samples import SHAPE, found, mask, nifti, noise, spoiled
 
 KEYS = ("image", "label")
@@ -95,6 +95,12 @@ def test_a_transform_that_raises_is_named_unless_the_file_explains_it(tmp_path):
         ("small.nii", "unreadable"),
     ]
     assert result.findings[2].message.startswith("RandCropByPosNegLabeld (position 2) raises ValueError")
+
+
+def test_a_library_that_a_transform_lacks_blames_no_file(tmp_path):
+    needy = loading(T.Lambdad("image", lambda image: __import__("no_such_library")))
+    with pytest.raises(NanGuardError, match="not installed.*no_such_library"):
+        scan_dataset([case(tmp_path, "a")], transform=needy)
 
 
 def test_the_range_that_counts_is_the_one_after_preprocessing(tmp_path):
