@@ -4,7 +4,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
-    from monai_nanguard.bundle import GuardedWorkflow
+    from monai_nanguard.bundle.workflow import GuardedWorkflow
     from monai_nanguard.data.guarded_dataset import GuardedDataset
     from monai_nanguard.errors import BadVolumeError, NanGuardError, TrainingStopped
     from monai_nanguard.guard.step_guard import StepGuard
@@ -66,7 +66,7 @@ __all__ = [
 
 # Names are imported on first use, so that `nanguard --help` and the scan's workers start without torch.
 _HOMES = {
-    "bundle": ("GuardedWorkflow",),
+    "bundle.workflow": ("GuardedWorkflow",),
     "data.guarded_dataset": ("GuardedDataset",),
     "errors": ("BadVolumeError", "NanGuardError", "TrainingStopped"),
     "guard.step_guard": ("StepGuard",),

@@ -1,0 +1,1 @@
+"""Runs an unedited MONAI bundle under a guard."""

@@ -1,0 +1,130 @@
+"""What becomes of a bundle's pipelines and engines as they are built."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from functools import cached_property, wraps
+from typing import Any
+
+import torch.distributed as dist
+from ignite.engine import Engine
+from monai.bundle import ConfigParser, ReferenceResolver
+from monai.transforms import Compose
+
+from monai_nanguard.bundle.pipelines import Pipelines
+from monai_nanguard.bundle.section import SECTION, guard_options, make_guard, read_section
+from monai_nanguard.errors import ArgumentError, TrainingStopped
+from monai_nanguard.guard.ranks import world_size, wrappers_of
+from monai_nanguard.handlers import engine_internals as internals
+from monai_nanguard.handlers import roles
+from monai_nanguard.handlers.nan_guard import NanGuard
+from monai_nanguard.logs import logger
+from monai_nanguard.patching import patched
+from monai_nanguard.scan.bundles import PREPROCESSING_IDS, first_id, follow, training_dataset_id
+
+_VALIDATION_IDS = ("validate#preprocessing", "val_transforms", "val_preprocessing")
+
+
+class Guarding:
+    """Guards one build of a config. The handler lists are left alone, since multi-GPU configs slice them.
+
+    Attributes:
+        guard: The one guard of all engines that have none of their own. It is made when the first of them starts.
+    """
+
+    def __init__(self, parser: ConfigParser) -> None:
+        self.guard: NanGuard | None = None
+        self._parser = parser
+        parser.ref_resolver = ReferenceResolver()
+        parser.parse()
+        self._section = read_section(parser)
+        self._pipelines = Pipelines(self._section)
+        self._engines: list[Engine] = []
+        self._trainer: Engine | None = None
+        self._has_started = False
+
+    def dataset_transform(self, kind: type, arguments: dict[str, Any]) -> Any:
+        return self._pipelines.for_dataset(kind, arguments)
+
+    def built(self, name: str, value: Any) -> Any:
+        if name == self._section.trainer:
+            self._trainer = _as_engine(name, value)
+        if isinstance(value, Engine) and not any(value is engine for engine in self._engines):
+            self._engines.append(value)
+            self._guard_when_it_runs(value)
+        if isinstance(value, Compose) and name in self._hidden_pipelines:
+            return self._pipelines.prepare(value)
+        return value
+
+    @cached_property
+    def _hidden_pipelines(self) -> set[str]:
+        """The usual ids of the preprocessing, if the dataset comes from an expression and shows no `transform`."""
+        parser = self._parser
+        if follow(parser, training_dataset_id(parser), "transform"):
+            return set()
+        found = (first_id(parser, ids) for ids in (PREPROCESSING_IDS, _VALIDATION_IDS))
+        return {ReferenceResolver.normalize_id(name) for name in found if name}
+
+    def _guard_when_it_runs(self, engine: Engine) -> None:
+        """Not sooner: until then the bundle may add a guard of its own, and an engine takes only one."""
+        run, waiting = engine.run, ExitStack()
+
+        @wraps(run)  # ignite reads a handler's signature, and `evaluator.run` may be one.
+        def first_run(*args: Any, **kwargs: Any) -> Any:
+            waiting.close()
+            self._attach(engine)
+            return run(*args, **kwargs)
+
+        waiting.enter_context(patched(engine, "run", first_run))
+
+    def _attach(self, engine: Engine) -> None:
+        if not self._has_started:
+            self._has_started = True
+            self._check_pipelines()
+        if internals.interceptor_of(engine) is None:
+            self.guard = self.guard or make_guard(self._parser)
+            self.guard.attach(engine)
+        elif engine is self._trainer:
+            unused = guard_options(self._parser)
+            (logger.warning if unused else logger.info)(
+                "The trainer keeps the guard that the bundle gave it."
+                + f" These options of the {SECTION!r} section do not apply to it: {', '.join(unused)}." * bool(unused)
+            )
+
+    def _check_pipelines(self) -> None:
+        if self._section.fill is not None and not self._pipelines.fillers:
+            raise ArgumentError(
+                f"{SECTION}#fill found no place for FillNonFinited: no dataset's transform has a LoadImaged that loads "
+                f"{self._section.fill.get('keys', 'an image')!r}. Name a loaded key with --{SECTION}#fill#keys KEY, "
+                "or add the transform to the config yourself."
+            )
+        if self._section.trace and not self._pipelines.prepared:
+            logger.info("Found no dataset with a transform in the config, so incidents will not name a transform.")
+
+    def conclude(self) -> None:
+        """After the bundle's expressions: report the stop of a guard that is the bundle's own and did not raise."""
+        if not self._has_started:
+            logger.warning(f"The bundle never ran its {self._section.trainer!r}, so nothing was guarded.")
+        session = internals.interceptor_of(self._trainer) if self._trainer else None
+        if session and session.ledger.stopped and not self._is_ours(session):
+            raise TrainingStopped(f"The bundle's guard stopped the training.\n{session.ledger.incidents[-1]}")
+
+    def _is_ours(self, session: Any) -> bool:
+        return self.guard is not None and session.ledger.incidents is self.guard.incidents
+
+    def wait_for_all_ranks(self) -> None:
+        """torchrun kills all ranks as soon as one fails, and rank 0 may still be writing its last checkpoint."""
+        session = internals.interceptor_of(self._trainer) if self._trainer else None
+        if world_size() > 1 and self._trainer and session and session.ledger.stopped:
+            networks = session.ledger.options.networks or roles.search(self._trainer, lambda: None).networks
+            for wrapper in wrappers_of(networks)[:1]:  # Only the ranks of a DDP job are sure to stop together.
+                dist.barrier(wrapper.process_group)
+
+
+def _as_engine(name: str, value: Any) -> Engine:
+    if not isinstance(value, Engine):
+        raise ArgumentError(
+            f"The config's {name!r} is a {type(value).__name__}, and GuardedWorkflow guards ignite and MONAI engines. "
+            f"Name the engine with --{SECTION}#trainer ID, or put StepGuard or NanGuardCallback in the bundle's code."
+        )
+    return value

@@ -1,0 +1,93 @@
+"""What GuardedWorkflow adds to a bundle's preprocessing."""
+
+import pytest
+from monai.transforms import LoadImaged
+
+from monai_nanguard import NanGuardError
+from tests.bundle.configs import KEYS, blamed, checkpoint, create, flat, nested, recorded, run, target, write_cases
+from tests.support import is_finite
+
+pytestmark = pytest.mark.filterwarnings("ignore:parsing config_file")
+
+
+def steps(compose):
+    return [type(step).__name__ for step in compose.transforms]
+
+
+def test_fill_mends_training_and_validation_and_leaves_the_bundles_compose_alone():
+    write_cases(bad=[2, 7])
+    workflow = run(nested(), **{"nanguard#fill": "true"})
+    assert not recorded() and is_finite(checkpoint()) and workflow.evaluator.state.best_metric > 0
+    assert steps(workflow.train_dataset.transform)[:3] == ["LoadImaged", "EnsureChannelFirstd", "FillNonFinited"]
+    assert "FillNonFinited" not in steps(workflow.train_preprocessing)
+
+
+def test_labels_are_filled_only_when_named():
+    write_cases(bad=[2], bad_labels=[2])
+    sample = create(nested(), nanguard={"fill": True}).train_dataset[2]
+    assert sample["image_filled"] == 1 and "label_filled" not in sample
+
+    workflow = create({**nested(), "random": []}, **{"nanguard#fill#keys": KEYS, "nanguard#fill#replacement": 7})
+    assert workflow.train_dataset[2]["label"][0, 1, 2, 3] == 7
+
+
+def test_a_loader_in_a_nested_compose_is_found():
+    write_cases(bad=[2])
+    config = nested()
+    config["fixed"][0] = target("Compose", transforms=[config["fixed"][0]])
+    assert create(config, nanguard={"fill": True}).train_dataset[2]["image_filled"] == 1
+
+
+def test_the_choices_of_a_one_of_stay_as_they_are():
+    write_cases()
+    config = nested()
+    config["fixed"][0] = target("OneOf", transforms=[config["fixed"][0]])
+    workflow = create(config, nanguard={"fill": True})
+    assert [type(step) for step in workflow.train_dataset.transform.transforms[0].transforms] == [LoadImaged]
+    with pytest.raises(NanGuardError, match="found no place for FillNonFinited"):
+        workflow.run()
+
+
+def test_an_array_pipeline_is_filled():
+    write_cases(bad=[2])
+    config = {**flat(), "images": target("Dataset", data=["data/image_2.nii"], transform=target("LoadImage"))}
+    image = create(config, nanguard={"fill": {"replacement": 7}}).parser.get_parsed_content("images")[0]
+    assert image[1, 2, 3] == 7
+
+
+def test_a_key_that_nothing_loads_is_refused():
+    write_cases()
+    with pytest.raises(NanGuardError, match="loads 'img'.*--nanguard#fill#keys KEY"):
+        run(flat(), nanguard={"fill": {"keys": "img"}})
+
+
+def test_a_dataset_that_an_expression_builds_is_traced():
+    write_cases(bad=[2])
+    run(nested(), **{"train#dataset": "$monai.data.Dataset(@cases[:6], @train#preprocessing)"})
+    assert "NormalizeIntensityd (position 2) spread them" in str(recorded()[0])
+
+
+def test_without_tracing_the_dataset_gets_the_bundles_own_compose():
+    write_cases(bad=[2])
+    workflow = run(nested(), nanguard={"trace": False})
+    assert workflow.train_dataset.transform is workflow.train_preprocessing
+    assert blamed(recorded())[0] == ("skipped", "data/image_2.nii") and "Trace" not in str(recorded()[0])
+
+
+def test_a_bundles_own_tracing_keeps_its_action():
+    write_cases(bad=[2, 3], bad_labels=[3])
+    traced = target("monai_nanguard.trace_transforms", compose="@train#preprocessing")
+    dataset = create(nested(), nanguard={"fill": True}, **{"train#dataset#transform": traced}).train_dataset
+    assert dataset[2]["image_filled"] == 1
+    with pytest.raises(NanGuardError, match="label_3"):
+        dataset[3]
+
+
+def test_a_warm_persistent_cache_is_mentioned_and_still_names_the_file(caplog):
+    write_cases(bad=[2])
+    dataset = target("PersistentDataset", data="$@cases[:6]", transform="@train#preprocessing", cache_dir="cache")
+    run(nested(), **{"train#dataset": dataset})
+    assert "is not empty" not in caplog.text
+    workflow = run(nested(), **{"train#dataset": dataset})
+    assert "The cache in cache is not empty" in caplog.text
+    assert "data/image_2.nii" in str(workflow.guard.incidents[0])
