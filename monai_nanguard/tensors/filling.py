@@ -29,16 +29,18 @@ def filled(array: Any, replacement: float | str) -> tuple[Any, int]:
         _fill_into(copy.real, array.real, replacement)
         _fill_into(copy.imag, array.imag, _imaginary(replacement))
         return copy, sum(values.count_non_finite(array))
-    if numpy_can_view(array) and array.element_size() > 2 and not array.requires_grad:
-        # NumPy asks for huge pages, and page faults are most of the cost of a copy.
-        copy, count = filled(array.numpy(force=True), replacement)
-        return torch.from_numpy(copy), count
-    count = sum(values.count_non_finite(array))
+    nan, inf = values.count_non_finite(array)
     if array.is_complex():
-        return torch.complex(filled(array.real, replacement)[0], filled(array.imag, _imaginary(replacement))[0]), count
-    substitutes = _Substitutes(array, replacement, torch.finfo(array.dtype).max)
+        real, imaginary = filled(array.real, replacement)[0], filled(array.imag, _imaginary(replacement))[0]
+        return torch.complex(real, imaginary), nan + inf
+    on_host = numpy_can_view(array) and array.element_size() > 2 and not array.requires_grad
+    source = array.numpy(force=True) if on_host else array
+    substitutes = _Substitutes(source, replacement, torch.finfo(array.dtype).max)
+    high, low = (substitutes.high, substitutes.low) if inf else (None, None)
+    # NumPy asks for huge pages, and page faults are most of the cost of a copy. torch fills it on all its threads.
+    out = torch.from_numpy(np.empty_like(source)) if on_host else None
     wide = array if has_torch_kernels(array) else array.float()
-    return wide.nan_to_num(substitutes.nan, neginf=substitutes.low, posinf=substitutes.high).to(array.dtype), count
+    return torch.nan_to_num(wide, substitutes.nan if nan else 0.0, high, low, out=out).to(array.dtype), nan + inf
 
 
 def _imaginary(replacement: float | str) -> float | str:
@@ -55,10 +57,12 @@ def _fill_into(copy: np.ndarray, array: np.ndarray, replacement: float | str) ->
         if bad := target.size - int(np.count_nonzero(np.isfinite(target))):
             count += bad
             is_nan = np.isnan(target)
-            np.copyto(target, substitutes.nan, where=is_nan)
-            if np.count_nonzero(is_nan) < bad:
-                np.copyto(target, substitutes.high, where=target == np.inf)
-                np.copyto(target, substitutes.low, where=target == -np.inf)
+            nan = np.count_nonzero(is_nan)
+            if nan < bad:
+                # Only Inf lies outside the finite range. The replacement may too, so it comes afterwards.
+                np.clip(target, substitutes.low, substitutes.high, out=target)
+            if nan:
+                np.copyto(target, substitutes.nan, where=is_nan)
     return count
 
 

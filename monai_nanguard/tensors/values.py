@@ -40,15 +40,22 @@ def all_finite(array: Any) -> bool:
     if not can_be_non_finite(array) or not size(array):
         return True
     if has_torch_kernels(array):
-        # A finite sum proves it, but finite values can overflow one. A 16-bit sum often does, and may copy its input.
-        if array.element_size() > 2 and math.isfinite(array.sum().item()):
+        summed = _sum_is_worth_trying(array)
+        if summed and math.isfinite(array.sum().item()):
             return True
-        return all(map(math.isfinite, _tensor_range(array)))
-    if isinstance(array, np.ndarray) and array.itemsize > 2:
+        if not (summed and numpy_can_view(array)):
+            return all(map(math.isfinite, _tensor_range(array)))
+    elif isinstance(array, np.ndarray) and array.itemsize > 2:
         with np.errstate(all="ignore"):
             if np.isfinite(array.sum()):
                 return True
+    # Finite values can overflow a sum, so a hit is confirmed. That ends at the first bad block.
     return all(map(_block_is_finite, blocks(array)))
+
+
+def _sum_is_worth_trying(tensor: Any) -> bool:
+    """A finite sum proves that all is finite. But one in float16 often overflows, and a 16-bit one with gaps copies."""
+    return tensor.element_size() > 2 or (str(tensor.dtype) == "torch.bfloat16" and in_memory_order(tensor).ndim == 1)
 
 
 def _block_is_finite(block: np.ndarray) -> bool:
@@ -124,12 +131,15 @@ def finite_range(array: Any) -> tuple[float, float] | None:
         low, high = _tensor_range(array)
         if math.isfinite(low) and math.isfinite(high):
             return low, high
-    ends = []
+    ends: list[Any] = []
+    met_inf = False  # Where one block holds Inf most do, and a first try on each would be wasted.
     for block in blocks(array):
         if block.dtype.kind == "c":
             block = np.stack([block.real, block.imag])
-        low, high = _range_without_nan(block)
-        if np.isinf(low) or np.isinf(high):
+        if not met_inf:
+            low, high = _range_without_nan(block)
+            met_inf = np.isinf(low) or np.isinf(high)
+        if met_inf:
             with np.errstate(invalid="ignore"):
                 low, high = _range_without_nan(block - block + block)  # Inf becomes NaN, faster than by any mask.
         if not np.isnan(low):
