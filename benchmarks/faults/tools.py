@@ -1,0 +1,160 @@
+"""Each tool, set up as its own docs recommend, and the places that its first report points at."""
+
+import json
+import linecache
+import re
+import warnings
+from contextlib import contextmanager
+from pathlib import Path
+
+import sherlorch
+import torch
+from ignite.engine import Events
+from ignite.handlers import TerminateOnNan
+
+from benchmarks.peers import guarded_optimizer
+from monai_nanguard import NanGuard
+
+
+def line_at(source):
+    """The code at `file:line`, which is what a user would go and read."""
+    file, _, number = (source or "").rpartition(":")
+    return linecache.getline(file, int(number)).strip() if number.isdigit() else ""
+
+
+class NoGuard:
+    """The places in a training script where a tool can go."""
+
+    name = "no guard"
+    loss_scale = None
+
+    def __init__(self, folder):
+        self.folder = Path(folder)
+        self.places = []
+
+    def wrap(self, optimizer, network):
+        return optimizer
+
+    def attach(self, trainer, networks, optimizers, scaler):
+        """Add handlers, before any of the job's."""
+
+    def attach_to_evaluator(self, evaluator):
+        """Add handlers, before the checkpoint's."""
+
+    @contextmanager
+    def watching(self, network):
+        """Is around the forward and the backward pass, and gives a function that is shown their result."""
+        yield lambda result: None
+
+    def first_report(self):
+        """One text for each place that the tool pointed at when it first spoke up."""
+        return self.places
+
+
+class Terminate(NoGuard):
+    name = "`TerminateOnNan`"
+
+    def attach(self, trainer, networks, optimizers, scaler):
+        self.attach_to_evaluator(trainer)
+
+    def attach_to_evaluator(self, evaluator):
+        handler = TerminateOnNan()
+        handler.logger = Listener(self.places)
+        evaluator.add_event_handler(Events.ITERATION_COMPLETED, handler)
+
+
+class Listener:
+    def __init__(self, places):
+        self.places = places
+
+    def warning(self, message):
+        self.places[:] = self.places or [message]
+
+
+class Scaler(NoGuard):
+    """In float32 too, where it only serves to skip updates. A job that has a scaler keeps its own."""
+
+    name = "`GradScaler`"
+    loss_scale = 2.0**16
+
+
+class DetectAnomaly(NoGuard):
+    name = "`detect_anomaly`"
+
+    @contextmanager
+    def watching(self, network):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                with torch.autograd.detect_anomaly():
+                    yield lambda result: None
+            except RuntimeError as error:
+                if "returned nan values" in str(error):
+                    # The forward call is in a warning. Its innermost line outside torch is the one that a user reads.
+                    frames = re.findall(r'File "(.+)", line (\d+)', "".join(str(one.message) for one in caught))
+                    own = [f"{file}:{line}" for file, line in frames if not file.startswith(torch.__path__[0])]
+                    self.places = [f"{error} {line_at(own[-1]) if own else ''}"]
+                raise
+
+
+class StabilityGuardSkip(NoGuard):
+    name = "stabilityguard, skip"
+    action = "skip"
+
+    def wrap(self, optimizer, network):
+        return guarded_optimizer(optimizer, network, self.folder, self.action)
+
+    def first_report(self):
+        reports = [json.loads(path.read_text()) for path in self.folder.glob("*.json")]
+        if not reports:
+            return []
+        first = min(reports, key=lambda report: report["snapshot"]["step"])
+        # Its trigger layer is an arbitrary one of the NaN layers, if there are any, so all of those count.
+        layers = {re.sub(r"\.(weight|bias)$", "", layer) for layer in first["nan_layers"]}
+        return sorted(layers) or [f"spike in {first['snapshot']['spike_layer']}"]
+
+
+class StabilityGuardRollback(StabilityGuardSkip):
+    name = "stabilityguard, rollback"
+    action = "rollback"
+
+
+class Sherlorch(NoGuard):
+    name = "sherlorch"
+
+    @contextmanager
+    def watching(self, network):
+        if self.places:  # It changes nothing in a run, and only the first report is judged.
+            yield lambda result: None
+            return
+
+        def look_at(result):
+            if tracker.has_issue(result):
+                culprits = tracker.diagnose(result).culprits
+                self.places = sorted({f"{op.op_name} {op.module_path} {line_at(op.location)}" for op in culprits})
+
+        with sherlorch.trace(capture_stack=True) as tracker:
+            tracker.watch(network)
+            yield look_at
+
+
+class Ours(NoGuard):
+    name = "`NanGuard()`"
+
+    def attach(self, trainer, networks, optimizers, scaler):
+        self.guard = NanGuard(network=networks, optimizer=optimizers, scaler=scaler).attach(trainer)
+
+    def attach_to_evaluator(self, evaluator):
+        self.guard.attach(evaluator)
+
+    def first_report(self):
+        """Without the advice, which lists several things to try and could hit the origin by chance."""
+        if not self.guard.incidents:
+            return []
+        incident = self.guard.incidents[0]
+        origin = incident.origin
+        where = f"{origin.op} {origin.module} {line_at(origin.source)}" if origin else ""
+        return [f"{incident.cause}: {incident.evidence.get('finding', '')} {where}"]
+
+
+TOOLS = (NoGuard, Terminate, Scaler, DetectAnomaly, StabilityGuardSkip, StabilityGuardRollback, Sherlorch, Ours)

@@ -1,0 +1,57 @@
+"""What each tool adds to a healthy training step."""
+
+from tempfile import TemporaryDirectory
+from unittest.mock import patch
+
+from benchmarks import trainers
+from benchmarks.peers import quietly
+from benchmarks.tables import table, verdict
+from benchmarks.timing import in_turn, milliseconds, ratio
+from benchmarks.trainers import ANOMALY, NO_GUARD, OURS, STABILITYGUARD, TOOLS, Trainer
+from monai_nanguard.guard.snapshots import Snapshots
+
+TARGET = 0.02
+CONTROL = "no guard again, as a control"
+# These two also work inside the backward pass, so their own time cannot be told from the network's.
+INSEPARABLE = (ANOMALY, STABILITYGUARD)
+
+
+def run(quick):
+    yield measure(trainers.unet(quick), quick, TARGET)
+    yield measure(trainers.transformer(quick), quick)
+
+
+def measure(workload, quick, target=None):
+    # 100 steps hold one snapshot, as any 100 steps of a long run do.
+    rounds, few = (3, 2) if quick else (100, 15)
+    with TemporaryDirectory() as log_dir, quietly():
+        runs = {tool: Trainer(workload, tool, log_dir) for tool in (NO_GUARD, CONTROL, *TOOLS)}
+        in_turn(runs, 2)
+        for trainer in runs.values():
+            trainer.work.seconds = trainer.whole.seconds = 0.0
+        with patch.object(Snapshots, "take", autospec=True, side_effect=Snapshots.take) as snapshots:
+            times = in_turn(runs, few)
+            for tool, more in in_turn({tool: runs[tool] for tool in (NO_GUARD, OURS)}, rounds - few).items():
+                times[tool] += more
+        shares = {tool: own_share(trainer) for tool, trainer in runs.items()}
+        for trainer in runs.values():
+            trainer.close()
+    if runs[OURS].guard.incidents:
+        raise RuntimeError(f"The steps are meant to be healthy: {runs[OURS].guard.incidents[0]}")
+
+    rows = []
+    for tool in (*TOOLS, CONTROL):
+        paired = ratio(times[tool], times[NO_GUARD][: len(times[tool])])
+        own = shares[tool] - shares[NO_GUARD]
+        goal = f"at most {target:.0%}: {verdict(own <= target)}" if target and tool == OURS else ""
+        rows.append((tool, len(times[tool]), paired.as_overhead(), "" if tool in INSEPARABLE else f"{own:+.2%}", goal))
+    note = (
+        f"An unguarded step takes {milliseconds(times[NO_GUARD])} ms and trains {runs[NO_GUARD].tensors()} parameter "
+        f"tensors. Snapshots within the guard's timed steps: {snapshots.call_count}."
+    )
+    return table(f"Healthy steps: {workload.name}", ("Tool", "Steps", "Whole step", "Own time", "Target"), rows, note)
+
+
+def own_share(trainer):
+    """A mean and not a median, which would leave the snapshots out."""
+    return trainer.whole.seconds / trainer.work.seconds - 1

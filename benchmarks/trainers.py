@@ -1,0 +1,129 @@
+"""The two networks that steps are measured on, and an ignite trainer for each way of guarding them."""
+
+import itertools
+import time
+from collections.abc import Callable
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
+
+import torch
+from ignite.engine import Engine, Events
+from ignite.handlers import TerminateOnNan
+from monai.losses import DiceCELoss
+from monai.networks.nets import UNet, ViT
+from torch import nn
+
+from benchmarks.machine import DEVICE, wait_for_device
+from benchmarks.peers import guarded_optimizer
+from monai_nanguard import NanGuard
+
+NO_GUARD, OURS = "no guard", "`NanGuard()`"
+TERMINATE, LOOP = "`TerminateOnNan`", "per-parameter `isfinite` loop"
+ANOMALY, STABILITYGUARD = "`detect_anomaly`", "stabilityguard"
+TOOLS = (OURS, TERMINATE, LOOP, ANOMALY, STABILITYGUARD)
+
+
+class Workload(NamedTuple):
+    name: str
+    network: Callable[[], nn.Module]
+    loss: Callable
+    batch: dict
+
+
+def unet(quick):
+    side, channels = (8, (2, 4)) if quick else (64, (16, 32, 64, 128, 256))
+    image = torch.randn(2, 1, side, side, side, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    return Workload(
+        f"3D UNet (channels {channels[0]} to {channels[-1]}, BatchNorm, batch 2×{side}³)",
+        lambda: UNet(3, 1, 2, channels, (2,) * (len(channels) - 1), num_res_units=2, norm="batch"),
+        DiceCELoss(to_onehot_y=True, softmax=True),
+        {"image": image, "label": (image > 0.5).float()},
+    )
+
+
+class Classifier(ViT):
+    def forward(self, image):
+        return super().forward(image)[0]
+
+
+def transformer(quick, layers=None):
+    side, width, usual_layers = (16, 12, 2) if quick else (48, 96, 24)
+    layers = layers or usual_layers
+    image = torch.randn(2, 1, side, side, side, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    return Workload(
+        f"3D ViT ({layers} layers of width {width}, batch 2×{side}³)",
+        lambda: Classifier(1, side, 8, width, 4 * width, layers, num_heads=3, classification=True, qkv_bias=True),
+        nn.CrossEntropyLoss(),
+        {"image": image, "label": torch.tensor([0, 1], device=DEVICE)},
+    )
+
+
+class Stopwatch:
+    def __init__(self):
+        self.seconds = 0.0
+
+    @contextmanager
+    def running(self):
+        wait_for_device()
+        start = time.perf_counter()
+        yield
+        wait_for_device()
+        self.seconds += time.perf_counter() - start
+
+
+class TimedAdam(torch.optim.Adam):
+    """Times the update alone. Step hooks, where a guard does its checks, run outside this method."""
+
+    stopwatch = None
+
+    def step(self, closure=None):
+        with self.stopwatch.running():
+            return super().step(closure)
+
+
+class Trainer:
+    """An engine that does one iteration for each call, so that several can take turns.
+
+    Attributes:
+        work: The time in the forward pass, the backward pass and the update.
+        whole: The time in the engine, which adds that of ignite and of the tool.
+    """
+
+    def __init__(self, workload, tool, log_dir=None, **options):
+        torch.manual_seed(0)
+        self.network = network = workload.network().to(DEVICE)
+        self.batch, self.work, self.whole = workload.batch, Stopwatch(), Stopwatch()
+        optimizer = TimedAdam(network.parameters(), 1e-4)
+        optimizer.stopwatch = work = self.work
+        if tool == STABILITYGUARD:
+            optimizer = guarded_optimizer(optimizer, network, log_dir)
+
+        def step(engine, batch):
+            with work.running(), torch.autograd.detect_anomaly() if tool == ANOMALY else nullcontext():
+                optimizer.zero_grad()
+                pred = network(batch["image"])
+                loss = workload.loss(pred, batch["label"])
+                loss.backward()
+            if tool != LOOP or all(p.grad.isfinite().all() for p in network.parameters() if p.grad is not None):
+                optimizer.step()
+            return {"pred": pred.detach(), "loss": loss.detach()}
+
+        self.engine = Engine(step)
+        self.guard = NanGuard(**options).attach(self.engine) if tool == OURS else None
+        if tool == TERMINATE:
+            self.engine.add_event_handler(Events.ITERATION_COMPLETED, TerminateOnNan(lambda output: output["loss"]))
+        self.engine.add_event_handler(Events.ITERATION_COMPLETED, self.engine.interrupt)
+        self._data = (self.batch for _ in itertools.count())
+
+    def __call__(self):
+        with self.whole.running():
+            self.engine.run(self._data, max_epochs=1, epoch_length=10**9)
+
+    def close(self):
+        """End the run. An engine that is dropped while interrupted logs an error."""
+        self.engine.terminate()
+        self()
+
+    def tensors(self):
+        """The number of parameter tensors that are trained, once a step has been done."""
+        return sum(parameter.grad is not None for parameter in self.network.parameters())
