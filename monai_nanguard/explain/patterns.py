@@ -121,7 +121,7 @@ def headline(tally: Tally) -> str:
 
 
 def heavy_loss(tally: Tally) -> str | None:
-    """A warning if over a tenth of the training was thrown away."""
+    """A warning if over a tenth of the steps, or of the validations, was thrown away."""
     for lost, total, what in (
         (tally.bad_steps, tally.steps, "steps"),
         (tally.dropped_windows, tally.windows, "accumulation windows"),
@@ -131,6 +131,11 @@ def heavy_loss(tally: Tally) -> str | None:
                 f"{lost / total:.0%} of the {what} were skipped, so the model saw less data than planned, "
                 "and not a random part of it. Fix the cause before you trust the result."
             )
+    if tally.voided * 10 > tally.validations:
+        return (
+            f"{tally.voided:,} of {tally.validations:,} validations were void, and a void one can save no best model. "
+            "Mend or remove the validation cases that the incidents name."
+        )
     return None
 
 

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from monai_nanguard.explain.places import Place, Places
 from monai_nanguard.explain.sandbox import Sandbox, memory_of, tensors_in
 from monai_nanguard.incidents.records import Origin
-from monai_nanguard.tensors.fused import can_be_non_finite, stored_values
+from monai_nanguard.tensors.fused import stored_values
+from monai_nanguard.tensors.memory import can_be_non_finite
 from monai_nanguard.tensors.values import all_finite, count_non_finite
 
 _ALLOCATORS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize"}
@@ -103,7 +104,11 @@ class Provenance(Sandbox):
         # What an in-place operator overwrites cannot be examined afterwards.
         keep = name not in _OVERWRITERS and name not in _ALLOCATORS
         before = [self._examine(tensor, copy=True) for tensor in inputs if keep and id(tensor) in changed]
-        result = op(*args, **kwargs)
+        try:
+            result = op(*args, **kwargs)
+        except RuntimeError:
+            self._note_inspection(inputs)
+            raise
         inputs = [tensor for tensor in inputs if id(tensor) not in changed]
         outputs = [tensor for tensor in tensors_in([written or result, statistics]) if can_be_non_finite(tensor)]
         if not outputs and self._blame:

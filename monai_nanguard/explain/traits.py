@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import torch
 
 from monai_nanguard.explain.batch import Batch, Field
-from monai_nanguard.tensors.fused import Numbers, Probe, can_be_non_finite, describe
+from monai_nanguard.tensors.fused import Numbers, Probe, non_finite_kinds
+from monai_nanguard.tensors.memory import can_be_non_finite
 
 _NO_MIN_MAX = (torch.uint16, torch.uint32, torch.uint64)
 _MOST_CHANNELS = 512
@@ -72,7 +73,7 @@ class Measurement:
                     high[1:] if channels > 1 else high
                 ):  # One-hot labels start with background.
                     empty.add(field.first + index)
-        non_finite = tuple(field for field in suspects if describe(field.tensor))
+        non_finite = tuple(field for field in suspects if non_finite_kinds(field.tensor))
         return Traits(self._batch, tuple(sorted(blank)), tuple(sorted(empty)), non_finite, largest)
 
 

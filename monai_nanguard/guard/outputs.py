@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,7 +13,8 @@ from torch import Tensor
 
 from monai_nanguard.errors import TrainingStopped
 from monai_nanguard.explain.experiments import last_line
-from monai_nanguard.tensors.fused import Numbers, Probe, can_be_non_finite, describe, stored_values
+from monai_nanguard.tensors.fused import Numbers, Probe, non_finite_kinds, stored_values
+from monai_nanguard.tensors.memory import can_be_non_finite
 from monai_nanguard.tensors.nests import Path, leaves, plain, spell
 
 _JUDGED_KEYS = ("loss", "pred")
@@ -46,8 +48,17 @@ def reports_non_finite(error: BaseException | None) -> bool:
         text = last_line(error) if "TorchScript" in str(error) else str(error)
         if _REPORTS_NON_FINITE.search(_INTERVAL.sub(lambda found: found[0] * ("nan" in found[0].lower()), text)):
             return True
+        if "between 0 and 1" in text and _cross_entropy_of_nan(error):
+            return True
         error = error.__cause__
     return False
+
+
+def _cross_entropy_of_nan(error: BaseException) -> bool:
+    """`binary_cross_entropy` refuses a NaN in the same words as a value out of range, which is a real bug."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    calls = (frame.f_locals for frame in frames if frame.f_code is torch.nn.functional.binary_cross_entropy.__code__)
+    return any(non_finite_kinds(call[name]) for call in calls for name in ("input", "target"))
 
 
 class OutputWatch:
@@ -79,7 +90,7 @@ class OutputWatch:
         pending, self._pending = self._pending, []
         for path, leaf, total in pending:
             if total is None or total.suspects():
-                kinds = describe(leaf if isinstance(leaf, float | Tensor) else np.asarray(leaf))
+                kinds = non_finite_kinds(leaf if isinstance(leaf, float | Tensor) else np.asarray(leaf))
                 self._note_fault(path, kinds or _hidden(leaf, total))
             self._note_loss(path, leaf, total)
 
@@ -99,4 +110,4 @@ def _hidden(leaf: Any, total: Numbers | None) -> str | None:
     """What a tensor held when its sum was taken, if it is finite now and too small for the sum to have overflowed."""
     if total is None or float(stored_values(plain(leaf)).abs().max()) * leaf.numel() > 1e38:
         return None
-    return describe(total.values[0])
+    return non_finite_kinds(total.values[0])

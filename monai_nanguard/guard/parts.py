@@ -13,7 +13,8 @@ from monai_nanguard.guard.discovery import Found
 from monai_nanguard.guard.options import Options, hookable
 from monai_nanguard.guard.unsupported import refuse_unsupported
 from monai_nanguard.logs import logger
-from monai_nanguard.tensors.fused import can_be_non_finite, non_finite
+from monai_nanguard.tensors.fused import non_finite
+from monai_nanguard.tensors.memory import can_be_non_finite
 from monai_nanguard.tensors.values import count_non_finite
 
 Slot = tuple[Any, str]  # A module's table of buffers, and a key in it. A forward pass may put a new tensor there.

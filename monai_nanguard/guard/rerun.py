@@ -24,7 +24,7 @@ from monai_nanguard.guard.scene import Scene
 from monai_nanguard.guard.state_copy import StateCopy
 from monai_nanguard.guard.step import Step, Verdict
 from monai_nanguard.patching import patched
-from monai_nanguard.tensors.fused import Probe, describe, non_finite
+from monai_nanguard.tensors.fused import Probe, non_finite, non_finite_kinds
 from monai_nanguard.tensors.nests import map_leaves
 
 
@@ -73,7 +73,7 @@ class Rerun:
 
     def _bad_values(self, output: Any) -> list[Any]:
         values = [leaf for nest in (self._step.peek(), output) for _, leaf in judged_leaves(nest)]
-        bad = [value for value in (*self._losses, *values) if describe(value)]
+        bad = [value for value in (*self._losses, *values) if non_finite_kinds(value)]
         # A tensor leads to its culprit more surely than a float that was read from it.
         tensors = [value for value in bad if isinstance(value, Tensor)]
         return tensors or bad or non_finite(self._parts.checked_buffers().values())

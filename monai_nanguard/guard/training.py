@@ -98,7 +98,8 @@ class Training:
         verdict.bad, verdict.repaired, open_overflow, *doubts = scene.ranks.any(*flags)
         self._rollback.agree(*doubts)
         self.ledger.last_step_ok = not verdict.bad
-        self.journal.add_point(step.iteration, verdict.loss, verdict.grad_norm, verdict.loss_scale)
+        scale = None if verdict.bad else verdict.loss_scale  # A bad step's is about to be undone.
+        self.journal.add_point(step.iteration, verdict.loss, verdict.grad_norm, scale)
         if verdict.reached and scene.windows.position:
             tally.windows += 1
             tally.dropped_windows += verdict.dropped or verdict.bad

@@ -20,7 +20,7 @@ from monai_nanguard.guard.parts import parameters_of
 from monai_nanguard.guard.scaling import current_scale
 from monai_nanguard.guard.step import Step, Verdict
 from monai_nanguard.incidents.records import some
-from monai_nanguard.tensors.fused import Numbers, Probe, confirmed, describe, non_finite
+from monai_nanguard.tensors.fused import Numbers, Probe, confirmed, non_finite, non_finite_kinds
 
 if TYPE_CHECKING:
     from monai_nanguard.guard.scene import Scene
@@ -179,7 +179,7 @@ class Transaction:
     def _check_buffers(self, buffers: dict[int, Tensor], norms: Numbers) -> None:
         slots, names = list(buffers), []
         for slot in (slots[index] for index in norms.suspects()):
-            kinds = describe(buffers[slot])
+            kinds = non_finite_kinds(buffers[slot])
             statistic = self._parts.slots[slot][1].startswith("running_")
             if kinds == "Inf" and not statistic and self._scene.before.is_new(slot, buffers[slot]):
                 self._parts.allow(slot)

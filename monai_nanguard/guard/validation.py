@@ -95,6 +95,7 @@ class Validations:
         ranks = Ranks(dist.group.WORLD if sharded else None, self._scene.parts.devices)
         training, self._training, self._scene, self._was_alone = self._training, None, None, not sharded
         (self.is_void,) = ranks.any(self.is_void)
+        self._journal.tally.validations += 1
         run, row = self._voids
         row = (row if run == self._journal.id else 0) + 1 if self.is_void else 0
         self._voids = self._journal.id, row

@@ -117,7 +117,8 @@ class Tally:
         windows: Gradient accumulation windows that reached their optimizer step.
         dropped_windows: Those whose update was dropped because of an earlier, bad micro-batch.
         rollbacks: Restored snapshots.
-        voided: Void validations.
+        validations: Runs of a guarded evaluator.
+        voided: Those that were void.
         stop_reason: Why the guard stopped the run, if it did.
         traits: For `"good"`, `"bad"` and `"overflow"` steps, how many batches were `"measured"`, and how many of
             those had a `"blank_input"` or an `"empty_target"`.
@@ -130,6 +131,7 @@ class Tally:
     windows: int = 0
     dropped_windows: int = 0
     rollbacks: int = 0
+    validations: int = 0
     voided: int = 0
     stop_reason: str | None = None
     traits: dict[str, dict[str, int]] = field(default_factory=dict)

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._foreach_utils import _group_tensors_by_device_and_dtype
 
+from monai_nanguard.tensors.memory import can_be_non_finite
 from monai_nanguard.tensors.values import count_non_finite
 
 _WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 _HALF = (torch.float16, torch.bfloat16)
-
-
-def can_be_non_finite(tensor: Tensor) -> bool:
-    """Whether the tensor holds floating-point data."""
-    return (tensor.dtype.is_floating_point or tensor.dtype.is_complex) and not tensor.is_meta
 
 
 def stored_values(tensor: Tensor) -> Tensor:
@@ -26,7 +25,7 @@ def stored_values(tensor: Tensor) -> Tensor:
     return tensor if tensor.layout == torch.strided and not tensor.is_nested else tensor.values()
 
 
-def describe(array: object) -> str | None:
+def non_finite_kinds(array: object) -> str | None:
     """`"NaN"`, `"Inf"` or `"NaN and Inf"`, or `None` if the array is finite after all."""
     if isinstance(array, float):
         return None if math.isfinite(array) else "NaN" if math.isnan(array) else "Inf"
@@ -60,13 +59,12 @@ class Probe:
     def norms(self, tensors: Sequence[Tensor]) -> Numbers:
         """Each floating-point tensor's norm, in two operations per device and dtype."""
         numbers = Numbers(len(tensors))
-        groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
+        if not tensors:
+            return numbers
         with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
-            dense = [tensor if tensor.layout == torch.strided else stored_values(tensor) for tensor in tensors]
-            for index, tensor in enumerate(dense):
-                groups.setdefault((tensor.device, tensor.dtype), []).append(index)
-            for (_, dtype), places in groups.items():
-                group = [dense[index] for index in places]
+            dense: list[Any] = [t if t.layout is torch.strided else stored_values(t) for t in tensors]
+            for (_, dtype), (_, places) in _group_tensors_by_device_and_dtype([dense], with_indices=True).items():
+                group = [dense[place] for place in places]
                 if dtype not in _WIDE and dtype not in _HALF:
                     group = [tensor.float() for tensor in group]
                 norms = torch._foreach_norm(group, 2, dtype=torch.float32 if dtype in _HALF else None)
@@ -96,8 +94,11 @@ class Probe:
             with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
                 values = iter(torch.cat([part for part, _, _ in parts]).tolist())
             for _, numbers, places in parts:
-                for place in places:
-                    numbers.values[place] = next(values)
+                if len(places) == len(numbers.values):
+                    numbers.values = list(islice(values, len(places)))
+                else:
+                    for place in places:
+                        numbers.values[place] = next(values)
 
     def _queue(self, vector: Tensor, numbers: Numbers, places: Sequence[int]) -> None:
         self._queued.setdefault(vector.device, []).append((vector, numbers, places))
@@ -105,12 +106,12 @@ class Probe:
 
 def confirmed(tensors: Sequence[Tensor], norms: Numbers) -> list[Tensor]:
     """Those of the tensors that hold NaN or Inf, given their norms."""
-    return [tensors[index] for index in norms.suspects() if describe(tensors[index])]
+    return [tensors[index] for index in norms.suspects() if non_finite_kinds(tensors[index])]
 
 
 def non_finite(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Those of the tensors that hold NaN or Inf."""
-    floats = [tensor for tensor in tensors if can_be_non_finite(tensor)]
+    floats = [tensor for tensor in tensors if can_be_non_finite(tensor) and not tensor.is_meta]
     probe = Probe()
     norms = probe.norms(floats)
     probe.read()

@@ -304,6 +304,12 @@ FAULTS = {
     "attention with nothing left unmasked": Fault(
         "unstable_op", ("forward", "softmax", "1", HERE), network=with_head(MaskedAttention(32)), advice="unmasked"
     ),
+    "a 0/0 that binary cross-entropy refuses": Fault(
+        "unstable_op",
+        ("forward", "div", None, HERE),
+        loss=lambda pred, label: nn.BCELoss()(pred[:, :1].sigmoid() * label.sum() / label.sum(), label),
+        spoil=lambda run: run.batch["label"].zero_(),
+    ),
     "an in-place log": Fault(
         "unstable_op", ("forward", "log", "1", HERE), network=with_head(Apply(lambda x: (x * 1).log_()))
     ),

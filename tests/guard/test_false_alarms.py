@@ -144,6 +144,11 @@ def test_a_raise_that_reports_non_finite_values_is_a_bad_step(message):
     assert "raised ValueError" in guard.incidents[0].evidence["symptom"]
 
 
+def test_cross_entropy_of_values_out_of_range_is_a_real_bug():
+    with pytest.raises(RuntimeError, match="between 0 and 1"):
+        StepGuard()(nn.functional.binary_cross_entropy)(ONE * 2, ONE)
+
+
 def test_any_raise_on_a_nan_batch_is_a_bad_step():
     net = make_net()
     assert StepGuard()(failing_step(net, IndexError("out of range")))(make_batches(1, {1})[0]) is None

@@ -179,11 +179,13 @@ def test_the_real_run_follows_a_learning_rate_finder_that_was_stopped(ruins_weig
     optimizer = SGD(net.parameters(), 1e-3)
     trainer, finder = create_supervised_trainer(net, optimizer, mse), FastaiLRFinder()
     guard = SafeTerminateOnNan().attach(trainer)
-    with finder.attach(trainer, {"net": net, "optimizer": optimizer}, num_iter=10, diverge_th=1e30) as finding:
-        with trainer.add_event_handler(
+    with (
+        finder.attach(trainer, {"net": net, "optimizer": optimizer}, num_iter=10, diverge_th=1e30),
+        trainer.add_event_handler(
             Events.ITERATION_STARTED(once=4), lambda: ruins_weights and net[0].bias.data.fill_(NAN)
-        ):
-            finding.run(make_batches(12, {4}))
+        ),
+    ):
+        trainer.run(make_batches(12, {4}))
     assert guard.stopped
 
     assert trainer.run(make_batches(12), max_epochs=10).iteration == 120

@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Adam
 
 from monai_nanguard import NanGuard, SafeTerminateOnNan, TrainingStopped
-from tests.support import NAN, actions, assert_identical, make_batches, make_net, make_trainer, state_of
+from tests.support import NAN, actions, assert_identical, make_batches, make_net, make_trainer, state_of, warnings_in
 
 mse = nn.functional.mse_loss
 
@@ -74,6 +74,11 @@ def test_a_row_of_void_validations_stops_the_training():
     _, trainer, _ = nested(guard, guard, {1, 3, 4}, epochs=9)
     assert trainer.state.epoch == 4 and guard.stopped
     assert "2 validations in a row were void" in str(guard.incidents[-1])
+
+
+def test_the_summary_warns_of_void_validations(caplog):
+    nested(NanGuard(), NanGuard(), {1, 2, 3, 4})
+    assert "4 of 4 validations were void" in warnings_in(caplog)[-1]
 
 
 def test_alone_it_returns_without_metrics():
