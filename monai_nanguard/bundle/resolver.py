@@ -61,3 +61,7 @@ class _Expression(ConfigExpression):
 
     def evaluate(self, globals: dict[str, Any] | None = None, locals: dict[str, Any] | None = None) -> Any:
         return self._builder.built(self.get_id(), super().evaluate(globals, locals))
+
+    def __repr__(self) -> str:
+        """MONAI's error for an expression that fails quotes this, and should read as it does without a guard."""
+        return repr(ConfigExpression(self.get_config()))

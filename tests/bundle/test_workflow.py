@@ -163,7 +163,7 @@ def test_a_bundle_that_never_runs_its_trainer_is_told_so(caplog):
 
 
 def test_an_error_of_the_bundle_passes_unchanged():
-    with pytest.raises(RuntimeError, match="Failed to evaluate") as raised:
+    with pytest.raises(RuntimeError, match="Failed to evaluate ConfigExpression") as raised:
         run({**flat(), "training": ["$1 / 0"]})
     assert isinstance(raised.value.__cause__, ZeroDivisionError)
 
