@@ -46,6 +46,10 @@ class NoGuard:
         """Is around the forward and the backward pass, and gives a function that is shown their result."""
         yield lambda result: None
 
+    def wants_second_run(self):
+        """Whether to run the job again from the start, and judge that run."""
+        return False
+
     def first_report(self):
         """One text for each place that the tool pointed at when it first spoke up."""
         return self.places
@@ -120,22 +124,35 @@ class StabilityGuardRollback(StabilityGuardSkip):
 
 
 class Sherlorch(NoGuard):
+    """Capturing stacks is slow. So one run finds the first bad pass, and an identical one traces that pass alone."""
+
     name = "sherlorch"
+    passes = 0
+    bad_pass = None
+
+    def wants_second_run(self):
+        self.passes = 0
+        return self.bad_pass is not None
 
     @contextmanager
     def watching(self, network):
-        if self.places:  # It changes nothing in a run, and only the first report is judged.
-            yield lambda result: None
-            return
+        self.passes += 1
+        tracker = sherlorch.trace(capture_stack=True)
 
-        def look_at(result):
-            if tracker.has_issue(result):
-                culprits = tracker.diagnose(result).culprits
-                self.places = sorted({f"{op.op_name} {op.module_path} {line_at(op.location)}" for op in culprits})
+        def note(result):
+            if self.bad_pass is None and tracker.has_issue(result):
+                self.bad_pass = self.passes
 
-        with sherlorch.trace(capture_stack=True) as tracker:
-            tracker.watch(network)
-            yield look_at
+        def diagnose(result):
+            culprits = tracker.diagnose(result).culprits
+            self.places = sorted({f"{op.op_name} {op.module_path} {line_at(op.location)}" for op in culprits})
+
+        if self.passes == self.bad_pass:
+            with tracker:
+                tracker.watch(network)
+                yield diagnose
+        else:
+            yield note
 
 
 class Ours(NoGuard):

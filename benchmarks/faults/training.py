@@ -30,6 +30,11 @@ class Outcome(NamedTuple):
 
 
 def judge(scenario, tool):
+    outcome = attempt(scenario, tool)
+    return attempt(scenario, tool) if tool.wants_second_run() else outcome
+
+
+def attempt(scenario, tool):
     torch.manual_seed(0)
     job = Job()
     scenario.spoil(job)
