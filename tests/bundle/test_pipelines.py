@@ -5,7 +5,7 @@ from monai.transforms import LoadImaged
 
 from monai_nanguard import NanGuardError
 from tests.bundle.configs import KEYS, blamed, checkpoint, create, flat, nested, recorded, run, target, write_cases
-from tests.support import is_finite
+from tests.support import assert_identical, is_finite
 
 pytestmark = pytest.mark.filterwarnings("ignore:parsing config_file")
 
@@ -20,6 +20,13 @@ def test_fill_mends_training_and_validation_and_leaves_the_bundles_compose_alone
     assert not recorded() and is_finite(checkpoint()) and workflow.evaluator.state.best_metric > 0
     assert steps(workflow.train_dataset.transform)[:3] == ["LoadImaged", "EnsureChannelFirstd", "FillNonFinited"]
     assert "FillNonFinited" not in steps(workflow.train_preprocessing)
+
+
+@pytest.mark.parametrize("fill", [False, True])
+def test_the_random_transforms_keep_their_seed(fill):
+    write_cases()
+    plain = [sample["image"] for sample in create(nested(), "ConfigWorkflow").train_dataset]
+    assert_identical([sample["image"] for sample in create(nested(), nanguard={"fill": fill}).train_dataset], plain)
 
 
 def test_labels_are_filled_only_when_named():
