@@ -17,7 +17,7 @@ _SIDE = 32
 # Corners in the 2 mm grid. Training cases end at y = 60, where the held-out ones begin, so they share no voxel.
 _TRAINING = tuple(itertools.product((12, 26, 40, 54), (10, 16, 22, 28), (18, 30, 42)))
 _HELD_OUT = tuple(itertools.product((20, 48), (60, 72), (24, 40)))
-WITH_NAN = (2, 38)
+WITH_NAN = (7, 43)
 BLANK = (21,)
 
 

@@ -18,7 +18,7 @@ from monai.losses import DiceCELoss
 from monai.metrics import compute_dice
 from monai.networks import one_hot
 from monai.networks.nets import UNet
-from monai.transforms import Compose, LoadImaged, NormalizeIntensityd, RandSpatialCropd
+from monai.transforms import Compose, LoadImaged, RandSpatialCropd, ScaleIntensityRanged
 
 from monai_nanguard.data.guarded_dataset import GuardedDataset
 from monai_nanguard.demo.cases import Cases
@@ -117,8 +117,13 @@ def _network() -> UNet:
     return UNet(3, 1, _CLASSES, channels=(8, 16), strides=(2,), num_res_units=1, norm="batch")
 
 
+def _preprocessing() -> list[Callable[..., Any]]:
+    """A fixed range leaves each NaN where it is, so the report's slices show the brain and the damage around it."""
+    return [LoadImaged(_KEYS, ensure_channel_first=True), ScaleIntensityRanged("image", 0.4, 1.0, -1.0, 1.0, clip=True)]
+
+
 def _loader(cases: Cases, with_transforms: bool) -> DataLoader:
-    load, normalize = LoadImaged(_KEYS, ensure_channel_first=True), NormalizeIntensityd("image")
+    load, normalize = _preprocessing()
     crop = RandSpatialCropd(_KEYS, _PATCH)
     steps = [load, normalize, crop]
     if with_transforms:
@@ -135,7 +140,7 @@ def _dice(weights: dict[str, torch.Tensor], cases: Cases) -> float:
     """The mean over the held-out cases, and over grey and white matter."""
     network = _network().eval()
     network.load_state_dict(weights)
-    dataset = Dataset(cases.held_out, [LoadImaged(_KEYS, ensure_channel_first=True), NormalizeIntensityd("image")])
+    dataset = Dataset(cases.held_out, _preprocessing())
     batch = next(iter(DataLoader(dataset, batch_size=len(dataset))))
     found = one_hot(network(batch["image"]).argmax(1, keepdim=True), _CLASSES)
     return float(compute_dice(found, one_hot(batch["label"], _CLASSES), include_background=False).mean())

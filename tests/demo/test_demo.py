@@ -36,7 +36,7 @@ def test_the_table_tells_what_each_guard_saved(demo):
 
     assert [row[0] for row in rows] == [first_bad, first_bad - 1, mended[1], guarded[1] - len(incidents)]
     assert [row[2] for row in rows] == ["NaN", "finite", "finite", "finite"]
-    assert stock[3] == 0 < safe[3] < 0.7 < min(mended[3], guarded[3])
+    assert stock[3] == 0 and max(safe[3], 0.8) < min(mended[3], guarded[3])
     checkpoints = [torch.load(folder / way.checkpoint, weights_only=True) for way in training.WAYS]
     assert [is_finite(weights) for weights in checkpoints] == [False, True, True, True]
 
