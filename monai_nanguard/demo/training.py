@@ -125,7 +125,7 @@ def _preprocessing() -> list[Callable[..., Any]]:
 def _loader(cases: Cases, with_transforms: bool) -> DataLoader:
     load, normalize = _preprocessing()
     crop = RandSpatialCropd(_KEYS, _PATCH)
-    steps = [load, normalize, crop]
+    steps: list[Callable[..., Any]] = [load, normalize, crop]
     if with_transforms:
         # The check follows the random crop, and so the cache: GuardedDataset can then replace what fails it.
         steps = [load, FillNonFinited("image"), normalize, crop, CheckVolumed(_KEYS)]
