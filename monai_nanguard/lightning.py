@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from monai_nanguard.errors import NanGuardError
 from monai_nanguard.guard.base import Guard
 from monai_nanguard.guard.discovery import Found, discover
+from monai_nanguard.guard.journal import Ledger
 from monai_nanguard.guard.step import Step, shallow_copy
 from monai_nanguard.guard.training import Training
 from monai_nanguard.guard.unsupported import refuse
@@ -68,7 +69,7 @@ class NanGuardCallback(Guard, _Callback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._end()
-        self._fit = _Fit(trainer, pl_module, Training(self._ledger, shields_handlers=True))
+        self._fit = _Fit(trainer, pl_module, self._ledger)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if self._fit and self._fit.training.stop and self._ledger.options.raise_on_stop:
@@ -87,8 +88,10 @@ class NanGuardCallback(Guard, _Callback):
 class _Fit:
     """One `fit`. No hook can survive a raise or hold back an update, so it wraps the loop that does one step."""
 
-    def __init__(self, trainer: Any, module: Any, training: Training) -> None:
-        self._trainer, self._module, self.training = trainer, module, training
+    def __init__(self, trainer: Any, module: Any, ledger: Ledger) -> None:
+        self._trainer, self._module = trainer, module
+        self.training = Training(ledger, self._found, shields_handlers=True)
+        self._until_good = ExitStack()
         self._last_good: Any = {}
         self._has_been_good = False
         self._patches = ExitStack()
@@ -106,8 +109,6 @@ class _Fit:
     def _step(self, run: Callable[..., Any], *args: Any) -> Any:
         trainer, training = self._trainer, self.training
         iteration = trainer.fit_loop.epoch_loop.total_batch_idx + 1
-        if not training.is_prepared:
-            training.prepare(self._found(), iteration - 1)
         first, (batch, *rest) = next(iter(args[-1])), args[-1].values()
         again: Callable[[Any], Any] | str = partial(self._again, rest)
         if first == "any":
@@ -119,9 +120,12 @@ class _Fit:
             key: {name: vars(entry)[name] for name in _LOGGED_STATE if name in vars(entry)}
             for key, entry in results.items()
         }
-        outcome = training.step(Step(partial(run, *args), again, shallow_copy(batch), iteration, trainer.current_epoch))
+        outcome = training.step(
+            Step(partial(self._call, run, args), again, shallow_copy(batch), iteration, trainer.current_epoch)
+        )
         if outcome.action is None:
             self._last_good, self._has_been_good = outcome.output, True
+            self._until_good.close()
             return outcome.output
         # One NaN would spoil the mean of its epoch, which checkpoints and early stopping monitor.
         for key in list(results):
@@ -131,7 +135,30 @@ class _Fit:
                 del results[key]
         if training.stop:
             self._stop()
+        if not self._has_been_good:
+            self._hide_this_batch()
         return self._last_good
+
+    def _call(self, run: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        if self._module.automatic_optimization:
+            return run(*args)
+        flags = [(parameter, parameter.requires_grad) for parameter in self._module.parameters()]
+        try:
+            return run(*args)
+        except Exception:  # The step never reached `untoggle_optimizer`, nor the loop its end.
+            for parameter, flag in flags:
+                parameter.requires_grad = flag
+            self._trainer.fit_loop.epoch_loop.manual_optimization.on_run_end()
+            raise
+
+    def _hide_this_batch(self) -> None:
+        """With no good step yet, there are no outputs for `on_train_batch_end` and no metric for a scheduler."""
+        for config in self._trainer.lr_scheduler_configs:
+            self._until_good.enter_context(patched(config, "strict", False))
+        hidden = ExitStack()
+        hidden.enter_context(patched(self._trainer, "callbacks", []))
+        # Lightning calls the module's hook right after the callbacks'.
+        hidden.enter_context(patched(self._module, "on_train_batch_end", lambda *args: hidden.close()))
 
     def _again(self, rest: list[Any], batch: Any) -> Any:
         trainer, module = self._trainer, self._module
@@ -162,6 +189,7 @@ class _Fit:
             self._patches.enter_context(patched(*change))
 
     def close(self) -> None:
+        self._until_good.close()
         self._patches.close()
         self.training.close()
 

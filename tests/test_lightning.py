@@ -197,3 +197,42 @@ def test_failure_b_a_3d_segmentation_with_amp_border_crops_and_nan_inputs(pl):
         (3, "bad_input"),
         (5, "precision"),
     ]
+
+
+def test_a_bad_first_step_breaks_no_callback(pl):
+    class Printer(pl.Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, index):
+            seen.append((index, is_finite(outputs["loss"])))
+
+    seen = []
+    fit(pl, make_batches(3, {1}), [Printer(), NanGuardCallback()])
+    assert seen == [(1, True), (2, True)]
+
+
+@pytest.mark.parametrize("raises", [False, True])
+def test_a_gan_that_toggles_its_optimizers(pl, raises):
+    class Gan(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.nets, self.automatic_optimization = nn.ModuleList([make_net(0), make_net(1)]), False
+
+        def training_step(self, batch, index):
+            for net, optimizer in zip(self.nets, self.optimizers(), strict=True):
+                self.toggle_optimizer(optimizer)
+                pred = net(batch[0])
+                fault = index == 1 and net is self.nets[1]
+                if fault and raises:
+                    raise ValueError("the logits are NaN")
+                optimizer.zero_grad()
+                self.manual_backward(mse(pred, batch[1]) + (nan_gradient(pred) if fault else 0))
+                optimizer.step()
+                self.untoggle_optimizer(optimizer)
+
+        def configure_optimizers(self):
+            return [Adam(net.parameters()) for net in self.nets]
+
+    guard, model = NanGuardCallback(), Gan()
+    trainer = pl.Trainer(max_epochs=1, accelerator="cpu", callbacks=[guard], logger=False, enable_checkpointing=False)
+    trainer.fit(model, iter(make_batches(3)))
+    assert actions(guard) == [(2, "skipped")] and trainer.global_step == 6 - raises
+    assert all(parameter.requires_grad for parameter in model.parameters())

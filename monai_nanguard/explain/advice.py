@@ -10,11 +10,13 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from monai_nanguard.explain.batch import Field
 from monai_nanguard.explain.case import Case
 from monai_nanguard.explain.provenance import Culprit
+from monai_nanguard.incidents.records import Origin
 
 HALF_WEIGHTS = (
     "Keep the weights in float32 and use torch.autocast instead of .half(). In float16, Adam's eps of 1e-8 rounds "
     "to 0; if the weights must stay half, use eps=1e-4 or bfloat16."
 )
+IN_PLACE = "Make the step work on a copy of the batch, so that its own operators can be told from the data."
 ZERO_EPS = "Give the optimizer a positive eps, such as 1e-8."
 OWN_OPTIMIZER = "Look at the optimizer's own arithmetic, and at any code that writes to the weights."
 BATCH_NORM = (
@@ -88,8 +90,8 @@ def for_precision(case: Case, culprit: Culprit | None) -> str:
             f"The input reaches {case.traits.largest:.3g}, and float16 ends at 65,504. Scale it first, for example "
             "with NormalizeIntensityd, or use bfloat16."
         )
-    origin = culprit.origin if culprit else None
-    what = (origin.module or origin.source or "the failing part") if origin else "the failing part"
+    origin = culprit.origin if culprit else Origin("", "")
+    what = f"module '{origin.module}'" if origin.module else origin.source or "the failing part"
     text = f"Run {what} in float32: inside torch.autocast(device_type, enabled=False), on inputs cast with .float()."
     if culprit and culprit.kind == "overflow":
         return f"{text} bfloat16 has the range too."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from monai_nanguard.tensors.nests import Path, leaves, plain, spell
 _INPUT_KEYS = ("image", "img", "input")
 _TARGET_KEYS = ("label", "seg", "mask", "box", "target", "gt")
 _NAME_KEYS = ("filename_or_obj", "filename", "file", "path", "name", "case", "case_id", "subject", "subject_id", "id")
+_MOST_FIELDS = 4096
+_MOST_IN_GOOD_STEPS = 128
 TRACE_KEY = "nanguard_trace"
 
 
@@ -44,6 +47,9 @@ class Batch:
     def __init__(self, batch: Any) -> None:
         self.nest = batch
         self._samples = dict(enumerate(_sample_dicts(batch)))
+        self._starts = {start: index for index, (start, _) in self._samples.items()}
+        # The sample dictionaries may be only one part of the batch, as in `(images, targets)`.
+        self._prefix = 0 if _all_dicts(batch) else 1
         self._originals: dict[Path, Any] = {}
         self.fields = list(self._fields())
         main = self.with_role("input") or self.fields
@@ -53,7 +59,7 @@ class Batch:
         return [field for field in self.fields if field.role == role]
 
     def _fields(self) -> Iterator[Field]:
-        tensors = [(path, leaf, _as_tensor(leaf)) for path, leaf in leaves(self.nest)]
+        tensors = [(path, leaf, _as_tensor(leaf)) for path, leaf in islice(leaves(self.nest), _MOST_FIELDS)]
         found = [(path, leaf, tensor) for path, leaf, tensor in tensors if tensor is not None]
         count = len(self._samples) or next((len(tensor) for _, _, tensor in found if tensor.ndim), 0)
         places = [self._place(path, count) for path, _, _ in found]
@@ -78,9 +84,9 @@ class Batch:
 
     def _place(self, path: Path, count: int) -> tuple[Path, int | None]:
         """The path without its sample index, and that index if the leaf belongs to one sample."""
-        for index, (start, _) in self._samples.items():
-            if path[: len(start)] == start:
-                return (*(start[:1] if self._in_pair() else ()), *path[len(start) :]), index
+        for length in range(1, len(path)):
+            if path[:length] in self._starts:
+                return (*path[: self._prefix], *path[length:]), self._starts[path[:length]]
         if len(path) > 1 and isinstance(path[-1], int) and (self._samples or _is_target(path[:-1])):
             siblings = self.nest
             for key in path[:-1]:
@@ -89,13 +95,14 @@ class Batch:
                 return path[:-1], path[-1]
         return path, None
 
-    def _in_pair(self) -> bool:
-        """Whether the sample dictionaries are only one part of the batch, as in `(images, targets)`."""
-        return not _all_dicts(self.nest)
-
     def names(self, field: Field | None = None) -> list[str | None]:
         """Each sample's path as loaded: that of `field` if it has one, else of the inputs, else any name found."""
         names: list[str | None] = [None] * self.size
+        # A trace knows which of a case's several files was bad, and outlasts the metadata in a persistent cache.
+        for index, story in self.traces().items():
+            file, separator, _ = story.partition(f", key {field.key!r}: ") if field else ("", "", "")
+            if separator and ", key '" not in file and not file.startswith("key '"):
+                _fill(names, index, file)
         for candidate in [*([field] if field else []), *self.with_role("input"), *self.fields]:
             meta = getattr(self._originals[candidate.path], "meta", None)
             if isinstance(meta, Mapping):
@@ -165,8 +172,31 @@ def _is_target(path: Path) -> bool:
 
 def _as_tensor(leaf: Any) -> Tensor | None:
     if isinstance(leaf, Tensor):
-        return plain(leaf) if leaf.layout == torch.strided and not leaf.is_nested and not leaf.is_meta else None
-    array = np.asarray(leaf)
+        odd = leaf.layout != torch.strided or leaf.is_nested or leaf.is_meta or leaf.is_quantized
+        return None if odd else plain(leaf)
+    return tensor_from(np.asarray(leaf))
+
+
+def tensor_from(array: np.ndarray) -> Tensor | None:
+    """A NumPy array as a tensor, which shares its memory where torch can. `None` if it holds no real numbers."""
     if array.dtype.kind not in "fiub" or array.itemsize > 8:
         return None
-    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+    native = np.dtype(f"{array.dtype.kind}{array.itemsize}")
+    shareable = array.dtype.char == native.char and array.dtype.isnative and array.flags.writeable
+    if shareable and all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides):
+        return torch.from_numpy(array)
+    copy = np.empty(array.shape, native)
+    copy[...] = array
+    return torch.from_numpy(copy)
+
+
+def is_small(batch: Any) -> bool:
+    """Whether a batch has few enough tensors and numbers to be measured in a good step."""
+    return next(islice(leaves(batch), _MOST_IN_GOOD_STEPS, None), None) is None
+
+
+def batch_versions(batch: Any) -> list[int]:
+    """Counters that rise when one of the batch's first tensors is written to."""
+    tensors = (leaf for _, leaf in islice(leaves(batch), 16) if isinstance(leaf, Tensor))
+    with torch._C.DisableTorchFunctionSubclass():
+        return [tensor._version for tensor in tensors if not tensor.is_inference()]

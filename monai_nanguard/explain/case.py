@@ -46,6 +46,7 @@ class Case:
         growth: A sentence if the run had been blowing up.
         huge_gradient: The gradient norm, if the gradients were finite but too large to square.
         update_applied: Whether the weights changed, so that a replay cannot start from the same ones.
+        changed_batch: Whether it wrote to its batch, which is then no longer as it was loaded.
         signature: Equal for steps with the same symptoms.
         rerun: Runs it again, or is the reason why that cannot be done.
     """
@@ -58,6 +59,7 @@ class Case:
     growth: str | None
     huge_gradient: float | None
     update_applied: bool
+    changed_batch: bool
     signature: object
     rerun: Rerun | str
 

@@ -19,7 +19,11 @@ from monai_nanguard.tensors.values import count_non_finite
 def without_replay(case: Case) -> Diagnosis | None:
     """The causes that can be read off the batch and the state."""
     if case.bad_fields:
-        return _bad_input(case.traits.batch, case.bad_fields)
+        diagnosis = _bad_input(case.traits.batch, case.bad_fields)
+        if case.changed_batch:
+            finding = f"{diagnosis.finding} The step changes its batch in place, so it may have made them itself."
+            return replace(diagnosis, finding=finding, advice=f"{advice.IN_PLACE} {diagnosis.advice}")
+        return diagnosis
     if case.corrupt:
         finding = f"Non-finite before this step: {some(list(case.corrupt), 3)}."
         return Diagnosis("corrupt_state", finding, advice.for_corrupt_state(case.corrupt))

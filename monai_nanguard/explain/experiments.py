@@ -14,6 +14,7 @@ from monai_nanguard.explain.provenance import Culprit, Provenance
 from monai_nanguard.explain.sandbox import Sandbox, WouldCommunicate
 from monai_nanguard.explain.traits import Traits
 from monai_nanguard.tensors.nests import Path, map_leaves
+from monai_nanguard.tensors.values import finite_range
 
 # Runs the step again on a batch, in a setting and under a mode. Returns its bad results: tensors, floats or an error.
 Rerun = Callable[[Any, AbstractContextManager[Any], Sandbox], list[Any]]
@@ -67,7 +68,7 @@ class Experiments:
 def last_line(error: BaseException) -> str:
     """An exception's message in short. TorchScript puts a listing of source code before it."""
     lines = [line for line in str(error).splitlines() if line.strip()] or [""]
-    return (lines[-1] if "TorchScript" in str(error) else lines[0]).strip()[:200]
+    return (lines[-1] if "TorchScript" in str(error) else lines[0]).strip().removeprefix("builtins.")[:200]
 
 
 def _with_noise(traits: Traits) -> Any:
@@ -76,10 +77,10 @@ def _with_noise(traits: Traits) -> Any:
     generator = torch.Generator().manual_seed(0)
 
     def change(path: Path, leaf: Any) -> Any:
-        if path not in fields:
+        if path not in fields or not fields[path].tensor.numel() or fields[path].tensor.is_complex():
             return leaf
         values = fields[path].tensor.clone()
-        low, high = float(values.min()), float(values.max())
+        low, high = finite_range(values) or (0.0, 0.0)
         if low == high:
             low, high = (low + 0.05, low + 1) if values.is_floating_point() else (0, 100)
         for index, sample in enumerate(values, fields[path].first):

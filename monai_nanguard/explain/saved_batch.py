@@ -8,10 +8,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from monai_nanguard.explain.batch import Batch
+from monai_nanguard.explain.batch import Batch, tensor_from
 from monai_nanguard.tensors.nests import plain
 
 _MOST_SAMPLES = 4
@@ -31,11 +30,11 @@ def batch_record(batch: Batch, guilty: Sequence[int], iteration: int) -> dict[st
 
 def _storable(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return plain(value).to("cpu", copy=True)  # A view would drag its whole volume into the file.
+        # A copy, since a view would drag its whole volume into the file.
+        return "<meta tensor>" if value.is_meta else plain(value).to("cpu", copy=True)
     if isinstance(value, np.ndarray | np.generic):
-        if value.dtype.kind in "fiub" and value.itemsize <= 8:
-            return torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
-        return str(value)
+        tensor = tensor_from(np.array(value))
+        return str(value) if tensor is None else tensor
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):

@@ -11,7 +11,8 @@ from monai_nanguard.explain.batch import Batch, Field
 from monai_nanguard.tensors.fused import Numbers, Probe, non_finite_kinds
 from monai_nanguard.tensors.memory import can_be_non_finite
 
-_NO_MIN_MAX = (torch.uint16, torch.uint32, torch.uint64)
+_HAVE_MIN_MAX = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+_HAVE_MIN_MAX |= {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _MOST_CHANNELS = 512
 
 
@@ -43,7 +44,7 @@ class Measurement:
                 continue
             spatial = tensor.ndim > (2 if field.role == "target" else 1) and tensor[0].numel() > 1
             if field.role != "other" and spatial and not tensor.is_complex():
-                tensor = tensor.float() if tensor.dtype in _NO_MIN_MAX else tensor
+                tensor = tensor if tensor.dtype in _HAVE_MIN_MAX else tensor.float()
                 by_channel = field.role == "target" and tensor.shape[1] <= _MOST_CHANNELS
                 axes = tuple(range(1 + by_channel, tensor.ndim))
                 self._extremes.append((field, probe.copy(tensor.amin(axes)), probe.copy(tensor.amax(axes))))

@@ -94,8 +94,11 @@ class Trend:
     def growth(self) -> str | None:
         """A sentence if the loss or the gradient norm has grown by orders of magnitude."""
         # Gradient norms spike on single odd batches, so they need more proof than the loss.
+        # Float16 overflows so early that there is less growth to see, but then the weights are swelling too.
+        weights = self.weight_norms.recent
+        swelling = ((30.0, 1),) if weights and weights[-1] > 1.5 * min(weights) else ()
         for name, series, tests in (
-            ("loss", self.losses, ((1e2, 2), (1e4, 1))),
+            ("loss", self.losses, ((1e2, 2), (1e4, 1), *swelling)),
             ("gradient norm", self.grad_norms, ((1e3, 3), (1e6, 2))),
         ):
             if any(series.grew(factor, steps) for factor, steps in tests):

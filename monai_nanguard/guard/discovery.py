@@ -6,7 +6,7 @@ import functools
 import inspect
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, GeneratorType, MethodType, ModuleType
@@ -46,8 +46,8 @@ class Found:
     draws_data: bool = False
 
 
-def discover(function: Callable[..., Any], among: Iterable[Any] = (), opaque: tuple[type, ...] = ()) -> Found:
-    """Search `among` some objects and from a function, without entering objects of the `opaque` types.
+def discover(function: Any, among: Iterable[Any] = (), opaque: tuple[type, ...] = ()) -> Found:
+    """Search `among` some objects and from one or more functions, without entering objects of the `opaque` types.
 
     Only globals and attributes that the code names are followed. A notebook's other models, or the optimizer beside
     an evaluation method, are none of this step's business.

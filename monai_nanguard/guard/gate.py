@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from copy import copy
@@ -11,7 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from monai_nanguard.explain.sandbox import tensors_in
+from monai_nanguard.guard.options import hookable
 from monai_nanguard.guard.parts import Parts, parameters_of
 from monai_nanguard.patching import patched
 
@@ -24,6 +28,8 @@ class Ruling(Enum):
 
 # Gets the optimizer, a closure's loss, and whether a scaler has already refused the step.
 Judge = Callable[[Optimizer, Any, bool], Ruling]
+# Gets an unknown optimizer that is about to step, and says whether it is guarded from now on.
+Adopt = Callable[[Optimizer], bool]
 
 
 class Gate:
@@ -33,9 +39,12 @@ class Gate:
         updated: The optimizers whose step went through.
     """
 
-    def __init__(self, parts: Parts, judge: Judge, lr_factor: float = 1.0) -> None:
-        self._parts, self._judge, self._lr_factor = parts, judge, lr_factor
+    def __init__(self, parts: Parts, judge: Judge, lr_factor: float = 1.0, adopt: Adopt | None = None) -> None:
+        self._parts, self._judge, self._lr_factor, self._adopt = parts, judge, lr_factor, adopt
+        self._hooks = ExitStack()
+        self._thread = threading.get_ident()
         self.updated: list[Optimizer] = []
+        self._hooked: list[Optimizer] = []
         self._asked = 0
         self._depth = 0
         self._ruling = Ruling.GO
@@ -43,18 +52,32 @@ class Gate:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        with ExitStack() as stack:
+        with self._hooks as hooks:
             for optimizer in self._parts.optimizers:
-                stack.enter_context(optimizer.register_step_pre_hook(self._before))
-                stack.enter_context(optimizer.register_step_post_hook(self._after))
+                self._hook(optimizer)
+            if self._adopt:  # Global hooks run before an optimizer's own, so one that is hooked there is in time.
+                hooks.enter_context(register_optimizer_step_pre_hook(self._meet))
             for scaler in self._parts.scalers:
-                stack.enter_context(patched(scaler, "step", self._scaler_step(scaler.step)))
-            stack.enter_context(self._undo)
-            yield
+                hooks.enter_context(patched(scaler, "step", self._scaler_step(scaler.step)))
+            with self._undo:
+                yield
+
+    def _hook(self, optimizer: Optimizer) -> None:
+        self._hooked.append(optimizer)
+        self._hooks.enter_context(optimizer.register_step_pre_hook(self._before))
+        self._hooks.enter_context(optimizer.register_step_post_hook(self._after))
+
+    @torch.compiler.disable
+    def _meet(self, optimizer: Any, *arguments: Any) -> None:
+        """A run may replace its optimizer, as when it unfreezes an encoder."""
+        new = not self._depth and optimizer not in self._hooked and hookable(optimizer) is optimizer
+        if new and threading.get_ident() == self._thread and self._adopt and self._adopt(optimizer):
+            self._hook(optimizer)
 
     def _scaler_step(self, step: Callable[..., Any]) -> Callable[..., Any]:
         def watched(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             asked = self._asked
+            self._meet(optimizer)
             result = step(optimizer, *args, **kwargs)
             if self._asked == asked:  # On overflow a scaler never calls an unfused optimizer.
                 for guarded in self._parts.optimizers:
@@ -135,13 +158,13 @@ def _remember(optimizer: LBFGS) -> Callable[[], None]:
 
 
 @contextmanager
-def noting_losses(losses: list[Tensor]) -> Iterator[None]:
-    """Add to `losses` each tensor that `backward` is called on. Nothing else shows the loss before the step ends."""
-    backward = torch.autograd.backward
+def noting_losses(losses: list[Tensor], owner: Any = torch.autograd, name: str = "backward") -> Iterator[None]:
+    """Add to `losses` what is given to `backward`, or to a scaler's `scale`. Nothing else shows a loss so early."""
+    function = getattr(owner, name)
 
-    def noted(tensors: Any, *args: Any, **kwargs: Any) -> None:
-        losses.extend(t for t in (tensors if isinstance(tensors, list | tuple) else [tensors]) if isinstance(t, Tensor))
-        backward(tensors, *args, **kwargs)
+    def noted(*args: Any, **kwargs: Any) -> Any:
+        losses.extend(tensors_in(args[:1]))
+        return function(*args, **kwargs)
 
-    with patched(torch.autograd, "backward", noted):
+    with patched(owner, name, noted):
         yield

@@ -20,9 +20,20 @@ class Gradients:
         self._parameters = [parameter for parameter in parameters if parameter.grad is not None]
         self._gradients: list[Tensor] = [parameter.grad for parameter in self._parameters]  # type: ignore[misc]
         self._norms = probe.norms(self._gradients)
+        self._scale = 1.0
 
     def norm(self) -> float:
-        return self._norms.norm()
+        return self._norms.norm() / self._scale
+
+    @torch.no_grad()
+    def allow_for_scale(self, scale: float) -> None:
+        """Leave a loss scale out of the norm. In bfloat16 a scale grows until the scaled norm itself overflows."""
+        if self._norms.suspects():
+            probe = Probe()
+            self._norms = probe.norms(torch._foreach_div(self._gradients, scale))
+            probe.read()
+        else:
+            self._scale = scale
 
     def are_usable(self) -> bool:
         return self.norm() < LARGEST_NORM
@@ -48,16 +59,8 @@ class Gradients:
         return gradients
 
     @torch.no_grad()
-    def clip(self, norm: float, most: float) -> None:
-        """Scale the gradients as `clip_grad_norm_` does. `norm` is theirs without any loss scale."""
-        factor = most / (norm + 1e-6)
+    def clip(self, most: float) -> None:
+        """Scale the gradients as `clip_grad_norm_` does."""
+        factor = most / (self.norm() + 1e-6)
         if factor < 1:
             torch._foreach_mul_([g._values() if g.is_sparse else g for g in self._gradients], factor)
-
-
-@torch.no_grad()
-def zero_gradients(parameters: Iterable[Tensor]) -> None:
-    """Zero, not `None`, so that the next step finds what `zero_grad(set_to_none=False)` would have left."""
-    for parameter in parameters:
-        if parameter.grad is not None:
-            parameter.grad.zero_()

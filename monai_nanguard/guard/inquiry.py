@@ -9,7 +9,9 @@ import torch
 
 from monai_nanguard.explain import advice
 from monai_nanguard.explain.case import Case, Diagnosis, RuinousUpdate
+from monai_nanguard.explain.cause import unreplayed
 from monai_nanguard.explain.environment import environment
+from monai_nanguard.explain.experiments import last_line
 from monai_nanguard.explain.investigator import Investigator
 from monai_nanguard.explain.precision import HALF
 from monai_nanguard.explain.saved_batch import batch_record
@@ -68,7 +70,10 @@ class Inquiry:
         traits = verdict.traits or measure(step.batch)
         ruin = [*scene.parts.bad_buffers(), *scene.parts.bad_optimizer_state()]
         case = self._case(scene, step, verdict, traits, trend, ruin)
-        diagnosis = self._investigator.diagnose(case, step.iteration, count)
+        try:
+            diagnosis = self._investigator.diagnose(case, step.iteration, count)
+        except Exception as error:  # No explanation is worth the run.
+            diagnosis = unreplayed(case, f"the investigation raised {type(error).__name__}: {last_line(error)}")
         self._autocast = self._autocast if diagnosis.autocast is None else diagnosis.autocast
         hint = diagnosis.advice
         if scene.parts.training and advice.trains_batch_norm_alone(scene.parts.trained, traits.batch.size):
@@ -114,6 +119,8 @@ class Inquiry:
         rerun: Any = step.again
         if not options.explain:
             rerun = "explain=False"
+        elif verdict.shows_overflow:
+            rerun = "the loss is finite, and the output may only report the scaler's overflow; see output_transform"
         elif parts.draws_data:
             rerun = "the step takes batches from an iterator, which a replay would use up"
         elif callable(step.again):
@@ -128,6 +135,7 @@ class Inquiry:
             growth=trend.growth(),
             huge_gradient=verdict.huge_gradient,
             update_applied=bool(verdict.updated),
+            changed_batch=verdict.changed_batch,
             signature=(*verdict.symptoms, verdict.failed_gate, hash(gradients), *traits.names(), trend.growth()),
             rerun=rerun,
         )

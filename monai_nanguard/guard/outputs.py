@@ -13,6 +13,7 @@ from torch import Tensor
 
 from monai_nanguard.errors import TrainingStopped
 from monai_nanguard.explain.experiments import last_line
+from monai_nanguard.incidents.records import some
 from monai_nanguard.tensors.fused import Numbers, Probe, non_finite_kinds, stored_values
 from monai_nanguard.tensors.memory import can_be_non_finite
 from monai_nanguard.tensors.nests import Path, leaves, plain, spell
@@ -81,7 +82,7 @@ class OutputWatch:
         for path, leaf in judged_leaves(output):
             if not isinstance(leaf, Tensor):
                 self._pending.append((path, leaf, None))
-            elif can_be_non_finite(leaf) and id(leaf) not in self._seen:
+            elif can_be_non_finite(leaf) and not leaf.is_meta and id(leaf) not in self._seen:
                 self._seen[id(leaf)] = leaf
                 self._pending.append((path, leaf, self._probe.total(leaf)))
 
@@ -94,9 +95,15 @@ class OutputWatch:
                 self._note_fault(path, kinds or _hidden(leaf, total))
             self._note_loss(path, leaf, total)
 
+    def symptoms(self) -> list[str]:
+        names: dict[str, list[str]] = {}
+        for name, kinds in self.faults.items():
+            names.setdefault(kinds, []).append(name)
+        return [f"{kinds} in {some(places, 3)}" for kinds, places in names.items()]
+
     def _note_fault(self, path: Path, kinds: str | None) -> None:
         if kinds and len(self.faults) < 16:
-            self.faults.setdefault(spell(path, "" if path and isinstance(path[0], str) else "output"), kinds)
+            self.faults.setdefault(spell(path, "" if path and isinstance(path[0], str) else "the output"), kinds)
 
     def _note_loss(self, path: Path, leaf: Any, total: Numbers | None) -> None:
         scalar = isinstance(leaf, float | np.floating) or (total is not None and leaf.numel() == 1)

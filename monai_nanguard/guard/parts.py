@@ -24,6 +24,12 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def state_of(optimizer: Optimizer) -> dict[Any, Any]:
+    """An optimizer's moments. `ZeroRedundancyOptimizer` keeps its share of them in an inner one."""
+    inner = vars(optimizer).get("optim")
+    return (inner if isinstance(inner, Optimizer) else optimizer).state
+
+
 def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
     return [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
 
@@ -59,6 +65,16 @@ class Parts:
         """Catch up with lazy modules and new parameter groups."""
         if self.is_lazy or self._optimized != self._count_optimized():
             self._index()
+
+    def are_stepped_by(self, optimizer: Optimizer) -> bool:
+        return any(id(parameter) in self._names for parameter in parameters_of(optimizer))
+
+    def adopt(self, optimizer: Optimizer, busy: Sequence[Optimizer]) -> None:
+        """Guard a new optimizer, in place of those that had its parameters and are not `busy` in this step."""
+        own = {id(parameter) for parameter in parameters_of(optimizer)}
+        kept = (old for old in self.optimizers if old in busy or own.isdisjoint(map(id, parameters_of(old))))
+        self.optimizers = [*kept, optimizer]
+        self._index()
 
     def _count_optimized(self) -> int:
         return sum(len(group["params"]) for optimizer in self.optimizers for group in optimizer.param_groups)
@@ -118,7 +134,11 @@ class Parts:
         return {
             index: buffer
             for index, buffer in enumerate(self.buffers())
-            if buffer is not None and index not in self._masks and not is_lazy(buffer) and can_be_non_finite(buffer)
+            if buffer is not None
+            and index not in self._masks
+            and not is_lazy(buffer)
+            and can_be_non_finite(buffer)
+            and not buffer.is_meta
         }
 
     def allow(self, slot: int) -> None:
@@ -140,7 +160,7 @@ class Parts:
         """The names of non-finite moments and learning rates."""
         names, tensors = {}, []
         for optimizer in self.optimizers:
-            for parameter, state in optimizer.state.items():
+            for parameter, state in state_of(optimizer).items():
                 for key, value in state.items() if isinstance(state, dict) else ():
                     if (
                         isinstance(value, Tensor)
@@ -165,23 +185,7 @@ class Parts:
             if not is_lazy(parameter):
                 parameter.grad = None
 
-    def describe(self) -> str:
-        """What is guarded, for the log."""
-        words = []
-        for network in self.networks:
-            sizes = [0 if is_lazy(parameter) else parameter.numel() for parameter in network.parameters()]
-            if sizes:
-                size = f"{sum(sizes):,} parameters" if network in self.trained or not self.training else "frozen"
-                words.append(f"{type(_innermost(network)).__name__} ({size})")
-        return ", ".join([*words, *(type(part).__name__ for part in (*self.optimizers, *self.scalers))])
-
 
 def _outermost(networks: Sequence[nn.Module]) -> list[nn.Module]:
     inner = {id(module) for network in networks for module in network.modules() if module is not network}
     return [network for network in dict.fromkeys(networks) if id(network) not in inner]
-
-
-def _innermost(network: Any) -> nn.Module:
-    if isinstance(network, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        return _innermost(network.module)
-    return _innermost(network._orig_mod) if hasattr(network, "_orig_mod") else network

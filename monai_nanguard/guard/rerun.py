@@ -60,8 +60,8 @@ class Rerun:
     def _to_the_end(self, batch: Any) -> None:
         output = self._again(batch)
         transform = self._scene.options.output_transform
-        # With its handlers muted a MONAI engine does not decollate, so `peek` stands in for the transformed output.
-        judged = output if transform is None else None if self._step.peek() is not None else transform(output)
+        # With its handlers muted a MONAI engine does not decollate, so `peek` stands in for its output.
+        judged = None if self._step.peek() is not None else (transform or self._step.judged)(output)
         self._bad = self._bad_values(judged) or self._bad_gradients([])
 
     def _judge(self, optimizer: Optimizer, loss: Any, refused: bool) -> Ruling:
@@ -103,7 +103,7 @@ class Rerun:
             stack.callback(RandomState(parts.devices, parts.generators).restore)
             for parameter in parts.with_gradients():
                 if not torch.nn.parameter.is_lazy(parameter):
-                    stack.callback(setattr, parameter, "grad", parameter.grad)
+                    stack.callback(_put_back, parameter, parameter.data, parameter.grad, parameter.requires_grad)
                     parameter.grad = None
             tables = [vars(module) for network in parts.networks for module in network.modules()]
             for table in (*tables, *(group for optimizer in parts.optimizers for group in optimizer.param_groups)):
@@ -129,6 +129,13 @@ class Rerun:
             torch.clear_autocast_cache()
             stack.callback(torch.clear_autocast_cache)
             yield
+
+
+def _put_back(parameter: Tensor, data: Tensor, gradient: Tensor | None, requires_grad: bool) -> None:
+    """A momentum encoder replaces `data`, and a GAN's step may be cut off with one network frozen."""
+    if parameter.layout == torch.strided and parameter.data_ptr() != data.data_ptr():
+        parameter.data = data
+    parameter.requires_grad, parameter.grad = requires_grad, gradient
 
 
 def _refill(table: dict[str, Any], content: dict[str, Any]) -> None:

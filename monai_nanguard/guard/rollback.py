@@ -14,27 +14,31 @@ from monai_nanguard.tensors.fused import non_finite
 class Rollback:
     """Keeps snapshots under the `"rollback"` policy, and none under the others."""
 
-    def __init__(self, options: Options, parts: Parts, iteration: int, trend: Trend) -> None:
+    def __init__(self, options: Options, parts: Parts) -> None:
         self._parts, self._every = parts, options.snapshot_every
         self._snapshots = Snapshots(parts, options.also_restore)
         self._enabled = options.policy == "rollback" and bool(parts.trained or parts.optimizers or options.also_restore)
         self._unable = False
-        self._waits_for_lazy = parts.is_lazy
+        self._weights: object = None
         self._since = 0
         self._restless = self._newest_is_suspect = False
-        if self._enabled and not parts.is_lazy:
-            self._take_first(iteration, trend)
 
     @property
     def is_possible(self) -> bool:
-        return self._enabled and bool(self._snapshots) and not self._unable
+        return self._enabled and not self._unable and bool(self._snapshots)
 
-    def _take_first(self, iteration: int, trend: Trend) -> None:
-        self._waits_for_lazy = False
+    def catch_up(self, iteration: int, trend: Trend) -> None:
+        """Take the first snapshot, and a new first one once lazy or unfrozen weights have joined the training."""
+        parts = self._parts
+        if not self._enabled or self._weights is parts.all_weights:
+            return
+        self._weights = parts.all_weights
+        if self._snapshots:
+            return
         if size := self._snapshots.too_large():
             logger.warning(f"{size}, which is over a quarter, so the policy is 'skip' instead of 'rollback'.")
             self._unable = True
-        elif non_finite(self._parts.weights) or self._parts.bad_buffers() or self._parts.bad_optimizer_state():
+        elif non_finite(parts.weights) or parts.bad_buffers() or parts.bad_optimizer_state():
             self._unable = True
         else:
             self._snapshots.take(iteration, trend)
@@ -55,8 +59,6 @@ class Rollback:
         """Take a snapshot if one is due and the run is calm, else try again next time. Returns whether it did."""
         if not self._enabled:
             return False
-        if self._waits_for_lazy:
-            self._take_first(iteration, trend)
         self._since += 1
         between_windows = reached_optimizer or not self._parts.optimizers
         if self._since < self._every or self._restless or self._unable or not between_windows:
@@ -66,10 +68,6 @@ class Rollback:
             return False
         self._snapshots.take(iteration, trend)
         return True
-
-    def after_bad_step(self, iteration: int, trend: Trend, ruined: bool) -> None:
-        if self._enabled and self._waits_for_lazy and not ruined:
-            self._take_first(iteration, trend)
 
     def restore(self) -> Snapshot:
         self._since = 0

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import torch
+from torch.optim import Optimizer
 
 from monai_nanguard.explain.batch import Field
 from monai_nanguard.explain.random_state import RandomState
 from monai_nanguard.explain.traits import Traits, measure
+from monai_nanguard.guard.discovery import Found
 from monai_nanguard.guard.options import Options
-from monai_nanguard.guard.parts import Parts
+from monai_nanguard.guard.parts import Parts, gradients_of, parameters_of
 from monai_nanguard.guard.ranks import Ranks
 from monai_nanguard.guard.scaling import forget_step
 from monai_nanguard.guard.state_copy import StateCopy
@@ -22,10 +27,13 @@ class Scene:
     Attributes:
         before: The buffers and loss scales as the current step found them.
         random: The random state as it found it, if steps are explained.
+        is_outdated: Whether the step has turned to other networks, so that the next one needs a new scene.
     """
 
-    def __init__(self, options: Options, parts: Parts, ranks: Ranks) -> None:
-        self.options, self.parts, self.ranks = options, parts, ranks
+    def __init__(self, options: Options, parts: Parts, ranks: Ranks, search: Callable[[], Found] = Found) -> None:
+        self.options, self.parts, self.ranks, self._search = options, parts, ranks, search
+        self.is_outdated = False
+        self._searches_left = 3  # A step may make optimizers of its own all the time, as for adversarial noise.
         self.windows = Windows(parts)
         self.before = StateCopy(parts)
         self.random: RandomState | None = None
@@ -41,8 +49,34 @@ class Scene:
         if self.options.explain:
             self.random = RandomState(self.parts.devices, self.parts.generators)
 
-    def undo_step(self, raised: bool) -> None:
-        self.before.restore()
+    def adopt(self, optimizer: Optimizer, busy: Sequence[Optimizer]) -> bool:
+        """Guard an unknown optimizer, if it trains a guarded network or is the one that the step's code now names."""
+        if not self.parts.are_stepped_by(optimizer):
+            if self.options.optimizers or not self._searches_left:
+                return False
+            self._searches_left -= 1
+            if optimizer not in self._search().optimizers:
+                return False
+            self.is_outdated = True
+        self.parts.adopt(optimizer, busy)
+        return True
+
+    def clear_overflow(self, unreached: Sequence[Optimizer], hide: bool) -> None:
+        """Zero the gradients of a routine overflow. Those that the scaler has yet to see only if they are to `hide`."""
+        parts = self.parts
+        spoiled = {id(gradient) for gradient in non_finite(gradients_of(parts.with_gradients()))}
+        waiting = [o for o in unreached if any(id(gradient) in spoiled for gradient in gradients_of(parameters_of(o)))]
+        if not hide:
+            spoiled -= {id(gradient) for optimizer in waiting for gradient in gradients_of(parameters_of(optimizer))}
+        with torch.no_grad():
+            for gradient in gradients_of(parts.with_gradients()) if parts.optimizers else ():
+                if id(gradient) in spoiled:
+                    gradient.zero_()  # Not None, so that the next step finds what it would without a guard.
+        if hide:
+            self.windows.hide_overflow(waiting)
+
+    def undo_step(self, raised: bool, keep_scale: bool = False) -> None:
+        self.before.restore(scalers=not keep_scale)
         if self.parts.training:
             self.parts.clear_gradients()
         for scaler in self.parts.scalers if raised else ():
@@ -58,7 +92,7 @@ class Scene:
         try:
             if self.parts.bad_buffers():
                 self.before.restore()
-            if self.parts.training and non_finite(p.grad for p in self.parts.weights if p.grad is not None):
+            if self.parts.training and non_finite(gradients_of(self.parts.weights)):
                 self.parts.clear_gradients()
         except RuntimeError:  # The device may be what failed, and the first exception is the one to report.
             pass

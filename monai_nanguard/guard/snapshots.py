@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from monai_nanguard.explain.trend import Trend
-from monai_nanguard.guard.parts import Parts, parameters_of
+from monai_nanguard.guard.parts import Parts, parameters_of, state_of
 from monai_nanguard.guard.scaling import ScalerState
 from monai_nanguard.tensors.nests import leaves, plain
 
@@ -50,7 +50,7 @@ def _from_host(nest: Any) -> Any:
     return _rebuilt(nest, lambda stored: stored.values.to(stored.device, copy=True))
 
 
-def _state_of(extra: Any) -> Any:
+def _content_of(extra: Any) -> Any:
     return extra if isinstance(extra, Tensor) else extra.state_dict()
 
 
@@ -64,22 +64,28 @@ class Snapshot:
         self._buffers = [
             (slot, _to_host(buffer)) for slot, buffer in buffers if buffer is not None and not is_lazy(buffer)
         ]
-        self._moments = [(optimizer, _to_host(optimizer.state)) for optimizer in parts.optimizers]
+        self._parts = parts
+        self._moments = {optimizer: _to_host(state_of(optimizer)) for optimizer in parts.optimizers}
         self._scalers = [ScalerState(scaler) for scaler in parts.scalers]
-        self._extras = [(extra, _to_host(_state_of(extra))) for extra in extras]
+        self._extras = [(extra, _to_host(_content_of(extra))) for extra in extras]
+
+    def is_whole(self) -> bool:
+        """False once weights are being trained that it does not have."""
+        saved = {id(weight) for weight, _ in self._weights}
+        return all(id(weight) in saved for weight in self._parts.all_weights)
 
     @torch.no_grad()
     def restore(self) -> None:
         for weight, stored in self._weights:
             weight.copy_(stored.values)
         for (table, key), stored in self._buffers:
-            if table[key] is None or table[key].shape != stored.values.shape:
+            if table[key] is None or table[key].shape != stored.values.shape or table[key].layout != torch.strided:
                 table[key] = _from_host(stored)
             elif not torch.equal(table[key].cpu(), stored.values):
                 table[key].copy_(stored.values)
-        for optimizer, state in self._moments:
-            optimizer.state.clear()
-            optimizer.state.update(_from_host(state))
+        for optimizer in self._parts.optimizers:  # One that is newer than the snapshot starts afresh.
+            state_of(optimizer).clear()
+            state_of(optimizer).update(_from_host(self._moments.get(optimizer, {})))
         for scaler in self._scalers:
             scaler.restore()
         for extra, state in self._extras:
@@ -97,6 +103,8 @@ class Snapshots:
         self._kept: list[Snapshot] = []
 
     def __bool__(self) -> bool:
+        """Whether there is one to go back to."""
+        self._kept = [snapshot for snapshot in self._kept if snapshot.is_whole()]
         return bool(self._kept)
 
     def take(self, iteration: int, trend: Trend) -> None:
@@ -120,10 +128,10 @@ class Snapshots:
         """A sentence if the snapshots of this host's ranks would take over a quarter of its memory."""
         parts = self._parts
         size = _bytes([*parts.all_weights, *parts.buffers()])
-        size += _bytes(leaf for extra in self._extras for _, leaf in leaves(_state_of(extra)))
+        size += _bytes(leaf for extra in self._extras for _, leaf in leaves(_content_of(extra)))
         for optimizer in parts.optimizers:
             # Before its first step an optimizer has no moments, and most will have two for each weight.
-            moments = _bytes(leaf for _, leaf in leaves(list(optimizer.state.values())))
+            moments = _bytes(leaf for _, leaf in leaves(list(state_of(optimizer).values())))
             size += moments or 2 * _bytes(parameters_of(optimizer))
         needed, memory = size * _KEPT * int(os.environ.get("LOCAL_WORLD_SIZE") or 1), host_memory()
         if needed <= memory / 4:

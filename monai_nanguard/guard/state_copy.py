@@ -45,8 +45,8 @@ class StateCopy:
         """Whether the buffer in this slot was built since `save`, as a cached mask is."""
         return slot >= len(self._layout) or self._layout[slot] != _layout(buffer)
 
-    def restore(self) -> None:
-        for scaler in self._scalers:
+    def restore(self, scalers: bool = True) -> None:
+        for scaler in self._scalers if scalers else ():
             scaler.restore()
         for slot, ((table, key), buffer) in enumerate(zip(self._parts.slots, self._buffers, strict=False)):
             # A buffer that a forward pass built may come with Python state that says so, and is kept.

@@ -17,6 +17,10 @@ def _nothing() -> None:
     return None
 
 
+def _everything(output: Any) -> Any:
+    return output
+
+
 def shallow_copy(batch: Any) -> Any:
     """The batch as it is now, for a step that pops or replaces its entries."""
     return copy(batch) if isinstance(batch, dict | list) else batch
@@ -30,6 +34,7 @@ class Step:
         call: Does the step and returns its output.
         again: Does it again on a given batch with the framework's handlers muted, or is the reason why it cannot.
         peek: Returns the outputs that exist so far, where a framework shows them before the step ends.
+        judged: Picks what to check from the output, unless the user has an `output_transform`.
     """
 
     call: Callable[[], Any]
@@ -38,6 +43,7 @@ class Step:
     iteration: int
     epoch: int = 0
     peek: Callable[[], Any] = _nothing
+    judged: Callable[[Any], Any] = _everything
 
 
 @dataclass
@@ -56,6 +62,8 @@ class Verdict:
         bad_gradients: The parameters whose gradients were non-finite.
         huge_gradient: The gradient norm, if it was too large although every element was finite.
         bad_weights: The weights that are non-finite now.
+        shows_overflow: The output is bad after a routine overflow under a finite loss, so the lower scale must stay.
+        changed_batch: The step wrote to its batch's tensors.
         traits: Those of the batch, if it was measured.
     """
 
@@ -72,6 +80,8 @@ class Verdict:
     bad_gradients: list[Tensor] = field(default_factory=list)
     huge_gradient: float | None = None
     bad_weights: list[Tensor] = field(default_factory=list)
+    shows_overflow: bool = False
+    changed_batch: bool = False
     traits: Traits | None = None
     loss: float | None = None
     grad_norm: float | None = None

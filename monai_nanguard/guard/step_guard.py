@@ -7,15 +7,19 @@ import weakref
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+import torch
+
 from monai_nanguard.errors import ArgumentTypeError
 from monai_nanguard.guard.base import Guard
-from monai_nanguard.guard.discovery import discover
+from monai_nanguard.guard.discovery import Found, discover
 from monai_nanguard.guard.step import Step, shallow_copy
 from monai_nanguard.guard.training import Training
 from monai_nanguard.tensors.nests import leaves
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_PARTS = (torch.nn.Module, torch.optim.Optimizer, torch.amp.GradScaler)
 
 
 class StepGuard(Guard):
@@ -35,22 +39,27 @@ class StepGuard(Guard):
         ...     return loss.item()
     """
 
-    _training: Training | None = None
+    _run: tuple[Training, _Calls] | None = None
 
     def __call__(self, function: Callable[P, T]) -> Callable[P, T | None]:
         if not callable(function):
             raise ArgumentTypeError(f"StepGuard wraps the function that does one step, got {type(function).__name__}.")
 
-        @functools.wraps(function)
+        @functools.wraps(function, updated=())  # A compiled function's attributes would tell torch to unwrap this.
         def guarded(*args: P.args, **kwargs: P.kwargs) -> T | None:
             return self._step(function, args, kwargs)
 
         return guarded
 
+    @torch.compiler.disable
     def _step(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        training = self._training or self._begin(function, (*args, *kwargs.values()))
-        self._ledger.resumed = False
-        data = _Arguments(args, kwargs)
+        if self._run is None:
+            calls = _Calls()
+            self._run = Training(self._ledger, calls.search, shields_handlers=False), calls
+            weakref.finalize(self, self._run[0].journal.close)
+        (training, calls), data = self._run, _Arguments(args, kwargs)
+        if calls.add(function, (*args, *kwargs.values())):
+            training.look_again()
         step = Step(
             call=lambda: function(*args, **kwargs),
             again=lambda batch: data.call(function, batch),
@@ -59,17 +68,33 @@ class StepGuard(Guard):
         )
         outcome = training.step(step)
         if training.stop:
-            self._training = None
+            self._run = None
             training.close()
             raise training.stop
         return outcome.output
 
-    def _begin(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Training:
-        training = Training(self._ledger, shields_handlers=False)
-        training.prepare(discover(functools.partial(function, *arguments), opaque=(Guard,)), iteration=0)
-        weakref.finalize(self, training.journal.close)
-        self._training = training
-        return training
+
+class _Calls:
+    """The functions that one guard wraps, and the networks and optimizers that they were lately called with."""
+
+    def __init__(self) -> None:
+        self._calls: dict[Callable[..., Any], dict[tuple[int, ...], tuple[Any, ...]]] = {}
+
+    def add(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> bool:
+        """Note a call. Returns whether it brings something new."""
+        objects = tuple(value for value in arguments if not _is_data(value))
+        known = self._calls.setdefault(function, {})
+        key = tuple(id(value) for value in objects if isinstance(value, _PARTS))
+        if key in known:
+            return False
+        if len(known) > 1:  # Two models may take turns; a third is the next fold.
+            del known[next(iter(known))]
+        known[key] = objects
+        return True
+
+    def search(self) -> Found:
+        calls = (functools.partial(f, *objects) for f, known in self._calls.items() for objects in known.values())
+        return discover(list(calls), opaque=(Guard,))
 
 
 class _Arguments:

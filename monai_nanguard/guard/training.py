@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,20 +10,17 @@ from typing import Any
 from monai_nanguard.errors import TrainingStopped
 from monai_nanguard.explain.patterns import count_traits, share
 from monai_nanguard.explain.trend import Trend
-from monai_nanguard.guard import policy
+from monai_nanguard.guard import messages, policy
 from monai_nanguard.guard.discovery import Found
-from monai_nanguard.guard.gradients import zero_gradients
 from monai_nanguard.guard.inquiry import Account, Inquiry, concluded, guiltiest
 from monai_nanguard.guard.journal import Journal, Ledger, now
-from monai_nanguard.guard.parts import Parts, gradients_of, parameters_of
+from monai_nanguard.guard.parts import Parts
 from monai_nanguard.guard.ranks import Ranks, own_rank, wrappers_of
 from monai_nanguard.guard.rollback import Rollback
 from monai_nanguard.guard.scene import Scene
 from monai_nanguard.guard.step import Step, Verdict
 from monai_nanguard.guard.transaction import Transaction
 from monai_nanguard.incidents.records import Incident
-from monai_nanguard.logs import logger
-from monai_nanguard.tensors.fused import non_finite
 
 _ALL_MEASURED = 256
 _PATIENCE = 500
@@ -39,14 +37,18 @@ class Outcome:
 class Training:
     """One run of a trainer. It is made when the run starts, and meets the networks at the first step.
 
+    Args:
+        search: Finds what the step works with.
+        shields_handlers: Whether other code may look at the gradients between steps.
+
     Attributes:
         transaction: That of the step now running.
         stop: Why the run stopped, if it did.
         is_finite: False if it stopped with no finite state left.
     """
 
-    def __init__(self, ledger: Ledger, shields_handlers: bool) -> None:
-        self.ledger = ledger
+    def __init__(self, ledger: Ledger, search: Callable[[], Found], shields_handlers: bool) -> None:
+        self.ledger, self._search = ledger, search
         if not ledger.resumed:
             ledger.counters = policy.Counters()
         ledger.stopped, ledger.last_step_ok = False, True
@@ -58,27 +60,41 @@ class Training:
         self._inquiry = Inquiry(ledger)
         self._trend = Trend()
         self._stop_request: tuple[str, Incident] | None = None
-        self.is_prepared = False
+        self._scene: Scene
+        self._is_prepared = False
+        self._announced = ""
 
-    def prepare(self, found: Found, iteration: int) -> None:
-        """Take charge of the networks, as they are before the step after `iteration`."""
+    def look_again(self) -> None:
+        """Search afresh before the next step, which works with other objects."""
+        if self._is_prepared:
+            self._scene.is_outdated = True
+
+    def _prepare(self) -> None:
         options = self.ledger.options
-        parts = Parts(options, found, training=True)
+        parts = Parts(options, self._search(), training=True)
         wrappers = wrappers_of(parts.networks)
-        self._scene = Scene(options, parts, Ranks(wrappers[0].process_group if wrappers else None, parts.devices))
-        self._rollback = Rollback(options, parts, iteration, self._trend)
-        self.is_prepared, self.ledger.resumed = True, False
-        if self.is_alone or own_rank() == 0:
-            _announce(parts, options.policy, self._scene.ranks.size)
+        ranks = Ranks(wrappers[0].process_group if wrappers else None, parts.devices)
+        if self._is_prepared:
+            self._scene.windows.release()
+            self._trend = Trend()
+        self._scene, self._rollback = Scene(options, parts, ranks, self._search), Rollback(options, parts)
+        if (ranks.size == 1 or own_rank() == 0) and (
+            not self._is_prepared or messages.described(parts) != self._announced
+        ):
+            messages.announce(parts, options.policy, ranks.size)
+        self._is_prepared, self._announced = True, messages.described(parts)
 
     @property
     def is_alone(self) -> bool:
         """Whether it is known that no other rank trains the same networks."""
-        return self.is_prepared and self._scene.ranks.size == 1
+        return self._is_prepared and self._scene.ranks.size == 1
 
     def step(self, step: Step) -> Outcome:
-        scene, tally = self._scene, self.journal.tally
+        if not self._is_prepared or self._scene.is_outdated:  # No sooner, since a run may start by loading weights.
+            self._prepare()
+        scene, tally, self.ledger.resumed = self._scene, self.journal.tally, False
         scene.begin_step()
+        self._rollback.catch_up(step.iteration - 1, self._trend)
         transaction = self.transaction = Transaction(scene, step, abort=self._stop_request is not None)
         try:
             transaction.run(self.ledger.counters.lr_factor)
@@ -94,8 +110,11 @@ class Training:
         if verdict.error and scene.ranks.size > 1:
             self._give_up(step, verdict)
         trend = self._trend
-        flags = verdict.bad, verdict.repaired, transaction.open_overflow, *self._rollback.doubts(trend, verdict)
-        verdict.bad, verdict.repaired, open_overflow, *doubts = scene.ranks.any(*flags)
+        needs_old_scale = verdict.bad and not verdict.shows_overflow
+        flags = verdict.bad, verdict.repaired, transaction.open_overflow, needs_old_scale
+        agreed = scene.ranks.any(*flags, *self._rollback.doubts(trend, verdict))
+        verdict.bad, verdict.repaired, open_overflow, needs_old_scale, *doubts = agreed
+        verdict.shows_overflow = verdict.bad and not needs_old_scale
         self._rollback.agree(*doubts)
         self.ledger.last_step_ok = not verdict.bad
         scale = None if verdict.bad else verdict.loss_scale  # A bad step's is about to be undone.
@@ -122,43 +141,27 @@ class Training:
             scene.undo_window()
         tally.overflows += verdict.overflow
         if verdict.overflow or (open_overflow and self._shields_handlers):
-            self._clear_overflow(transaction, open_overflow)
+            scene.clear_overflow(transaction.unreached(), hide=self._shields_handlers)
         if not verdict.overflow:
             self.ledger.counters = policy.after_good_step(self.ledger.counters)
         self._trend.add(verdict.loss, verdict.grad_norm, verdict.weight_norm)
         scene.windows.end_step(bool(verdict.reached), bad=False)
+        self._rollback.catch_up(step.iteration, self._trend)
         if self._rollback.after_good_step(step.iteration, self._trend, bool(verdict.reached)):
             self.ledger.counters = policy.after_snapshot(self.ledger.counters)
         if tally.steps == _PATIENCE == scene.windows.position and scene.parts.optimizers:
-            logger.warning(
-                f"No optimizer has stepped inside the guarded function in {_PATIENCE} steps, "
-                "so no update can be vetoed. Move optimizer.step() into it."
-            )
-
-    def _clear_overflow(self, transaction: Transaction, open_overflow: bool) -> None:
-        """Keep a scaler's routine overflow from gradient loggers."""
-        parts = self._scene.parts
-        unreached = transaction.unreached()
-        hidden = [o for o in unreached if open_overflow and non_finite(gradients_of(parameters_of(o)))]
-        still_open = {id(p) for optimizer in unreached for p in parameters_of(optimizer)}
-        if self._shields_handlers:
-            still_open -= {id(p) for optimizer in hidden for p in parameters_of(optimizer)}
-        if parts.optimizers:
-            spoiled = {id(gradient) for gradient in non_finite(gradients_of(parts.with_gradients()))}
-            zero_gradients(p for p in parts.with_gradients() if id(p.grad) in spoiled and id(p) not in still_open)
-        if self._shields_handlers:
-            self._scene.windows.hide_overflow(hidden)
+            messages.warn_of_idle_optimizers(_PATIENCE)
 
     def _after_bad_step(self, step: Step, transaction: Transaction) -> str:
         scene, verdict, ledger = self._scene, transaction.verdict, self.ledger
         with_gradients = transaction.open_gradients is not None and transaction.open_gradients.norm() != 0
         open_windows = scene.windows.left_open(transaction.unreached(), with_gradients, verdict.error is not None)
-        scene.undo_step(raised=verdict.error is not None)
+        scene.undo_step(raised=verdict.error is not None, keep_scale=verdict.shows_overflow)
         self.journal.tally.bad_steps += 1
         incident, accounts, request = self._agreed(self._account(step, verdict))
         if request:
             self.journal.tally.bad_steps -= 1
-            self.stop_for(*request, step.iteration, step.epoch)
+            self._stop_for(*request, step.iteration, step.epoch)
             return "stopped"
         # Where most batches hold a blank crop, one more says nothing about why the step failed.
         rare_blank = incident.evidence["blank_input"] and share(self.journal.tally, "good", "blank_input") < 0.5
@@ -166,27 +169,21 @@ class Training:
         fault = policy.Fault(any(account.ruined for account in accounts), data)
         decision = policy.after_bad_step(ledger.options, ledger.counters, fault, self._rollback.is_possible)
         ledger.counters = decision.counters
-        outcome = None
+        restored = None
         if decision.restore:
             snapshot = self._rollback.restore()
-            self._trend = deepcopy(snapshot.trend)
+            self._trend, restored = deepcopy(snapshot.trend), snapshot.iteration
             self.journal.tally.rollbacks += 1
-            outcome = f"Went back to the state after iteration {snapshot.iteration}"
         elif not open_windows and not verdict.updated and not fault.ruined:
             scene.undo_window()
-        if decision.action == "rolled_back":
-            outcome = f"{outcome}; the learning rate is now multiplied by {decision.counters.lr_factor:g}."
         if decision.action == "stopped":
             self.is_finite = decision.restore or not fault.ruined
-            self._stop(
-                concluded(incident, "stopped", self.journal.id, _stop_words(decision.reason, outcome, self.is_finite)),
-                decision.reason,
-            )
+            self._stop(incident, decision.reason, restored)
         else:
             scene.windows.poison(open_windows)
+            outcome = None if restored is None else messages.of_rollback(restored, decision.counters.lr_factor)
             self.journal.record(concluded(incident, decision.action, self.journal.id, outcome), ledger)
         scene.windows.end_step(bool(verdict.reached), bad=True)
-        self._rollback.after_bad_step(step.iteration, self._trend, fault.ruined)
         return decision.action
 
     def _account(self, step: Step, verdict: Verdict) -> Account:
@@ -208,59 +205,36 @@ class Training:
         self._scene.undo_step(raised=True)
         self.journal.tally.bad_steps += 1
         incident = self._account(replace(step, again="the other ranks are waiting"), verdict).incident
-        reason = "one rank raised, and the others cannot be told"
-        self._stop(concluded(incident, "stopped", self.journal.id, _stop_words(reason)), reason)
+        self._stop(incident, "one rank raised, and the others cannot be told")
         self.stop = None
         if verdict.error:
             raise verdict.error
 
     def request_stop(self, reason: str, incident: Incident, iteration: int, epoch: int, all_ranks_know: bool) -> None:
         """Stop because of a validation: now, or at the next step if the other ranks have yet to hear of it."""
-        if all_ranks_know or not self.is_prepared or self.is_alone:
-            self.stop_for(reason, incident, iteration, epoch)
+        if all_ranks_know or not self._is_prepared or self.is_alone:
+            self._stop_for(reason, incident, iteration, epoch)
         else:
             self._stop_request = reason, incident
 
-    def stop_for(self, reason: str, incident: Incident, iteration: int, epoch: int) -> None:
+    def _stop_for(self, reason: str, incident: Incident, iteration: int, epoch: int) -> None:
         """Stop for a void validation, whose incident has been recorded."""
         self.journal.tally.stop_reason, self.ledger.stopped = reason, True
         self.stop = TrainingStopped(f"Training stopped at iteration {iteration}: {reason}.\n{incident}")
         if not any(known is incident for known in self.ledger.incidents[-1:]):
             evidence = {**incident.evidence, "time": now(), "symptom": f"in validation, {incident.evidence['symptom']}"}
             own = replace(incident, iteration=iteration, epoch=epoch, evidence=evidence)
-            self.journal.record(concluded(own, "stopped", self.journal.id, _stop_words(reason)), self.ledger, log=False)
+            self.journal.record(
+                concluded(own, "stopped", self.journal.id, messages.of_stop(reason)), self.ledger, log=False
+            )
 
-    def _stop(self, incident: Incident, reason: str) -> None:
+    def _stop(self, incident: Incident, reason: str, restored: int | None = None) -> None:
+        incident = concluded(incident, "stopped", self.journal.id, messages.of_stop(reason, restored, self.is_finite))
         self.journal.tally.stop_reason, self.ledger.stopped = reason, True
         self.stop = TrainingStopped(str(incident))
         self.journal.record(incident, self.ledger)
 
     def close(self) -> None:
-        if self.is_prepared:
+        if self._is_prepared:
             self._scene.windows.release()
         self.journal.close()
-
-
-def _stop_words(reason: str, restored: str | None = None, is_finite: bool = True) -> str:
-    left = (
-        f"{restored}."
-        if restored
-        else "The weights and buffers are finite."
-        if is_finite
-        else "No finite state is left, so nothing is saved."
-    )
-    return f"Training stopped because {reason}. {left}"
-
-
-def _announce(parts: Parts, policy_name: str, ranks: int) -> None:
-    if parts.describe():
-        logger.info(f"Guarding {parts.describe()}{f' on {ranks} ranks' * (ranks > 1)}, with policy '{policy_name}'.")
-    if not parts.networks and not parts.optimizers:
-        logger.warning(
-            "Found no network and no optimizer, so only outputs are checked and a bad update cannot be undone. "
-            "Pass network= and optimizer=."
-        )
-    elif not parts.optimizers:
-        logger.warning("Found no optimizer, so a bad update cannot be vetoed. Pass optimizer=.")
-    elif not parts.trained:
-        logger.warning("Found no network for the optimizer, so BatchNorm statistics cannot be restored. Pass network=.")

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from contextlib import ExitStack
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from monai_nanguard.explain.batch import Batch
+from monai_nanguard.explain.batch import Batch, batch_versions, is_small
 from monai_nanguard.explain.experiments import last_line
 from monai_nanguard.explain.traits import Measurement
 from monai_nanguard.guard.gate import Gate, Ruling, noting_losses
@@ -18,12 +17,10 @@ from monai_nanguard.guard.gradients import Gradients
 from monai_nanguard.guard.outputs import OutputWatch, reports_non_finite
 from monai_nanguard.guard.parts import parameters_of
 from monai_nanguard.guard.scaling import current_scale
+from monai_nanguard.guard.scene import Scene
 from monai_nanguard.guard.step import Step, Verdict
 from monai_nanguard.incidents.records import some
 from monai_nanguard.tensors.fused import Numbers, Probe, confirmed, non_finite, non_finite_kinds
-
-if TYPE_CHECKING:
-    from monai_nanguard.guard.scene import Scene
 
 
 class Transaction:
@@ -52,9 +49,14 @@ class Transaction:
     def run(self, lr_factor: float) -> None:
         """Do the step. An exception passes through unless it is the sign of a bad step."""
         verdict, options = self.verdict, self._scene.options
-        gate = Gate(self._parts, self._judge, lr_factor)
+        gate = Gate(self._parts, self._judge, lr_factor, self._adopt if self._parts.training else None)
+        versions = batch_versions(self._step.batch)
         try:
-            with gate.installed(), noting_losses(self._losses) if options.repair_gradients else nullcontext():
+            with gate.installed(), ExitStack() as stack:
+                if options.repair_gradients:
+                    stack.enter_context(noting_losses(self._losses))
+                for scaler in self._parts.scalers:
+                    stack.enter_context(noting_losses(self._losses, scaler, "scale"))
                 verdict.output = self._step.call()
         except Exception as error:
             self._read()
@@ -64,9 +66,12 @@ class Transaction:
             verdict.error = error
             verdict.symptoms.append(f"the step raised {type(error).__name__}: {last_line(error).rstrip('.')}")
         else:
-            transform: Callable[[Any], Any] | None = options.output_transform
-            self._outputs.observe(transform(verdict.output) if transform else verdict.output)
+            self._outputs.observe((options.output_transform or self._step.judged)(verdict.output))
         verdict.updated = gate.updated
+        verdict.changed_batch = versions != batch_versions(self._step.batch)
+
+    def _adopt(self, optimizer: Optimizer) -> bool:
+        return self._scene.adopt(optimizer, self.verdict.reached)
 
     def _read(self) -> None:
         self._probe.read()
@@ -87,6 +92,8 @@ class Transaction:
         self._read()
         overflow = refused or bool(found_inf and found_inf.values[0])
         if not overflow:
+            if scale:
+                gradients.allow_for_scale(scale.values[0])
             gradients = self._check(gradients)
         bad = bool(verdict.symptoms or self._outputs.faults) or self._abort
         bad, overflow, dropped = self._scene.ranks.any(bad, overflow, dropped, after_backward=True)
@@ -99,10 +106,9 @@ class Transaction:
             return Ruling.VETO
         if overflow:
             return Ruling.OVERFLOW
-        norm = gradients.norm() / (scale.values[0] if scale else 1.0)
-        verdict.grad_norm = max(verdict.grad_norm or 0.0, norm)
+        verdict.grad_norm = max(verdict.grad_norm or 0.0, gradients.norm())
         if self._scene.options.max_grad_norm is not None:
-            gradients.clip(norm, self._scene.options.max_grad_norm)
+            gradients.clip(self._scene.options.max_grad_norm)
         return Ruling.GO
 
     def _copy(self, tensor: object) -> Numbers | None:
@@ -142,7 +148,7 @@ class Transaction:
             self.open_gradients = Gradients(unseen if parts.optimizers else parts.weights, probe)
         scales = [numbers for scaler in parts.scalers if (numbers := self._copy(current_scale(scaler)))]
         wanted = measure_batch or verdict.overflow
-        measurement = Measurement(Batch(self._step.batch), probe) if wanted else None
+        measurement = Measurement(Batch(self._step.batch), probe) if wanted and is_small(self._step.batch) else None
         self._read()
 
         verdict.traits = measurement.traits() if measurement else None
@@ -155,8 +161,7 @@ class Transaction:
                 self.open_overflow = True
             elif not parts.scalers:
                 self._check(self.open_gradients)
-        outputs = [f"{name} holds {kinds}" for name, kinds in self._outputs.faults.items()]
-        verdict.symptoms[:0] = [some(outputs, 3)] if outputs else []
+        verdict.symptoms[:0] = self._outputs.symptoms()
         self._check_overflow()
         self._check_buffers(buffers, buffer_norms)
         if verdict.bad_weights:
@@ -166,15 +171,18 @@ class Transaction:
         verdict.bad = bool(verdict.symptoms) or self._vetoed or self._abort
 
     def _check_overflow(self) -> None:
+        """An overflow is routine if the loss that was scaled is finite, and the scale can still come down."""
         verdict = self.verdict
-        if verdict.symptoms or not (verdict.overflow or self.open_overflow):
+        if not (verdict.overflow or self.open_overflow):
             return
-        if self._scene.bad_fields(self._step.batch, verdict.traits):
-            verdict.symptoms.append("the gradients are not finite")
+        if non_finite(self._losses):
+            verdict.symptoms = verdict.symptoms or ["the loss is not finite"]
         elif verdict.overflow and verdict.loss_scale is not None and verdict.loss_scale < 1:
             verdict.symptoms.append("the gradients are not finite even at the lowest loss scale")
-        if verdict.symptoms:
             verdict.bad_gradients = self._parts.weights
+        else:
+            # Such an output, a gradient norm say, stays bad until the scale is allowed to fall.
+            verdict.shows_overflow = bool(verdict.overflow and verdict.symptoms and self._losses and not self._vetoed)
 
     def _check_buffers(self, buffers: dict[int, Tensor], norms: Numbers) -> None:
         slots, names = list(buffers), []

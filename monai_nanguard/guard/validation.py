@@ -12,6 +12,7 @@ from monai_nanguard.guard import policy
 from monai_nanguard.guard.discovery import Found
 from monai_nanguard.guard.inquiry import Account, Inquiry, concluded, guiltiest
 from monai_nanguard.guard.journal import Journal, Ledger
+from monai_nanguard.guard.messages import described
 from monai_nanguard.guard.parts import Parts
 from monai_nanguard.guard.ranks import Ranks, RollCall, own_rank, world_size
 from monai_nanguard.guard.scene import Scene
@@ -39,7 +40,7 @@ class Validations:
         self._own_journal = Journal(ledger.folder)
         self._inquiry = Inquiry(ledger)
         self._steps = 0
-        self._voids: tuple[str, int] = "", 0  # The training run, and its void validations in a row.
+        self._voids: tuple[Journal | None, int] = None, 0  # The training run, and its void validations in a row.
         self._was_alone = False
         self._scene: Scene | None = None
         self.transaction: Transaction | None = None
@@ -49,8 +50,8 @@ class Validations:
     def begin(self, found: Found, training: Training | None, name: str, looks_sharded: bool) -> None:
         """Start a validation, inside a guarded `training` if there is one. `name` is the same on every rank."""
         parts = Parts(self._ledger.options, found, training=False)
-        if not self._steps and parts.describe() and own_rank() == 0:
-            logger.info(f"Guarding the validation of {parts.describe()}.")
+        if not self._steps and described(parts) and own_rank() == 0:
+            logger.info(f"Guarding the validation of {described(parts)}.")
         self._scene = Scene(self._ledger.options, parts, Ranks())
         independent = world_size() == 1 or (training is not None and training.is_alone)
         self._roll_call = None if independent else RollCall(name)
@@ -97,11 +98,12 @@ class Validations:
         (self.is_void,) = ranks.any(self.is_void)
         self._journal.tally.validations += 1
         run, row = self._voids
-        row = (row if run == self._journal.id else 0) + 1 if self.is_void else 0
-        self._voids = self._journal.id, row
+        row = (row if run is self._journal else 0) + 1 if self.is_void else 0
+        self._voids = self._journal, row
         if not self.is_void:
             return None
-        incident = guiltiest([account for account in ranks.gather(self._account) if account])
+        gathered = ranks.gather((self._account, self._journal.id))
+        incident, self._journal.id = guiltiest([account for account, _ in gathered if account]), gathered[0][1]
         options = self._ledger.options
         most = min(options.max_consecutive, training.ledger.options.max_consecutive) if training else row + 1
         reason = policy.after_void_validation(options.policy, row, most)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -82,20 +82,29 @@ class Handler:
     kwargs: dict[str, Any]
 
     @property
+    def _filtering(self) -> Mapping[str, Any]:
+        """The variables of ignite's filtering wrapper, which a profiler may have wrapped again."""
+        function: Any = self.function
+        while hasattr(function, "_parent") and inspect.isfunction(function):
+            variables = inspect.getclosurevars(function).nonlocals
+            if "event_filter" in variables:
+                return variables
+            function = getattr(function, "__wrapped__", None)
+        return {}
+
+    @property
     def unfiltered(self) -> Callable[..., Any]:
-        return self.function.__wrapped__ if hasattr(self.function, "_parent") else self.function  # type: ignore[attr-defined]
+        return self._filtering.get("handler", self.function)
 
     @property
     def owner(self) -> Any:
         """The object whose method it is, or else the handler itself."""
-        return getattr(self.unfiltered, "__self__", self.unfiltered)
+        return getattr(inspect.unwrap(self.function), "__self__", self.unfiltered)
 
     @property
     def filter(self) -> Callable[[Engine, int], bool] | None:
         """The filter of a handler that was added with `every=`, `once=` or `event_filter=`."""
-        if not hasattr(self.function, "_parent"):
-            return None
-        return inspect.getclosurevars(self.function).nonlocals.get("event_filter")
+        return self._filtering.get("event_filter")
 
     def call(self, engine: Engine, args: tuple[Any, ...], kwargs: dict[str, Any], filtered: bool = True) -> None:
         takes_engine = bool(self.args) and (self.args[0] is engine or isinstance(self.args[0], weakref.ref))

@@ -42,11 +42,15 @@ def _is_plumbing(name: str, value: Any) -> bool:
 def is_evaluator(engine: Engine, found: Found, options: Options, nested: bool) -> bool:
     if is_monai(engine, "Evaluator"):
         return True
-    if is_monai(engine, "Trainer") or found.optimizers or "backward" in found.names:
+    if is_monai(engine, "Trainer"):
         return False
-    if nested or found.names & {"eval", "no_grad", "inference_mode"}:
+    if nested:  # One method may serve for both training and validation, and so name the optimizer.
+        return "backward" not in found.names or _has_metrics(engine)
+    if "backward" in found.names or (found.optimizers and "step" in found.names):
+        return False
+    if found.names & {"eval", "no_grad", "inference_mode"}:
         return True
-    return not options.optimizers and (bool(found.networks) or _has_metrics(engine))
+    return not (options.optimizers or found.optimizers) and (bool(found.networks) or _has_metrics(engine))
 
 
 def looks_sharded(engine: Engine) -> bool:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ignite.engine import Engine, Events
+from torch import nn
 
 from monai_nanguard.errors import TrainingStopped
-from monai_nanguard.guard.discovery import Found
 from monai_nanguard.guard.step import Step
 from monai_nanguard.guard.training import Training
 from monai_nanguard.guard.validation import Validations
@@ -28,8 +28,9 @@ _ENDINGS = (Events.TERMINATE, Events.COMPLETED)
 class TrainerRun:
     """One run of a trainer."""
 
-    def __init__(self, engine: Engine, training: Training, search: Callable[[], Found]) -> None:
-        self.engine, self.guarded, self._search = engine, training, search
+    def __init__(self, engine: Engine, training: Training, networks: Iterable[nn.Module]) -> None:
+        self.engine, self.guarded = engine, training
+        self._modules = [module for network in networks for module in network.modules()]
         self.raises = training.ledger.options.raise_on_stop
         self._action: str | None = None
         self._last_good: tuple[Any, Any] = None, None
@@ -38,8 +39,6 @@ class TrainerRun:
         self._owed: set[Callable[..., Any]] = set()
 
     def process(self, step: Step) -> Any:
-        if not self.guarded.is_prepared:  # Only now, since handlers of STARTED load checkpoints.
-            self.guarded.prepare(self._search(), step.iteration - 1)
         outcome = self.guarded.step(step)
         self._action = outcome.action
         return self._last_good[1] if outcome.action else outcome.output
@@ -100,7 +99,7 @@ class TrainerRun:
         self, handlers: Iterable[internals.Handler], event: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         self.engine.last_event_name = event
-        token = calling_trainer.set(self)
+        token, modes = calling_trainer.set(self), None
         try:
             for handler in handlers:
                 if self.guarded.stop and event in (Events.ITERATION_COMPLETED, Events.EPOCH_COMPLETED):
@@ -108,10 +107,12 @@ class TrainerRun:
                 owed = bool(self._owed) and handler.filter is not None and handler.function in self._owed
                 if owed:
                     self._owed.remove(handler.function)
+                modes = modes or [module.training for module in self._modules]
                 try:
                     handler.call(self.engine, args, kwargs, filtered=not owed)
-                except Abandon:
-                    continue
+                except Abandon:  # The handler may have been about to call `train()` again.
+                    for module, training in zip(self._modules, modes, strict=True):
+                        module.training = training
         finally:
             calling_trainer.reset(token)
 

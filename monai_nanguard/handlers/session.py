@@ -80,7 +80,9 @@ class Session:
             self._validations.begin(found, trainer.guarded if trainer else None, name, roles.looks_sharded(engine))
             self._run = EvaluatorRun(engine, self._validations, trainer, ledger.options.raise_on_stop)
         else:
-            self._run = TrainerRun(engine, Training(ledger, shields_handlers=True), search)
+            ledger.resumed |= trainer is not None and trainer.guarded.ledger is ledger  # That run is not over.
+            training = Training(ledger, search, shields_handlers=True)
+            self._run = TrainerRun(engine, training, (*ledger.options.networks, *found.networks))
         return self._run
 
     def _finish(self) -> BaseException | None:
@@ -97,7 +99,9 @@ class Session:
         run, state = self._run or self._begin(), self._engine.state
         self._stale_output, self._in_step = state.output, True
         try:
-            return run.process(Step(call, again, shallow_copy(batch), state.iteration, state.epoch, self._peek))
+            return run.process(
+                Step(call, again, shallow_copy(batch), state.iteration, state.epoch, self._peek, self._judged)
+            )
         finally:
             self._stale_output, self._in_step = None, False
 
@@ -110,15 +114,23 @@ class Session:
             internals.cut_short(self._engine, event)
             self.fire(Events.ITERATION_COMPLETED)
 
+    def _judged(self, output: Any) -> Any:
+        """An `EnsembleEvaluator` has several predictions under keys of its own, beside labels that may hold NaN."""
+        keys = getattr(self._engine, "pred_keys", None)
+        if keys and isinstance(output, list):
+            return list(map(self._judged, output))
+        if keys and isinstance(output, Mapping):
+            return {"pred": {key: output[key] for key in ("pred", *keys) if key in output}}
+        return output
+
     def _peek(self) -> Any:
         """MONAI's engines show the prediction and the loss during the step, before postprocessing can hide a NaN."""
         output, transform = self._engine.state.output, self.ledger.options.output_transform
         if output is self._stale_output or not isinstance(output, Mapping) or not roles.is_monai(self._engine):
             return None
         if transform is None:
-            keys = ("loss", "pred", *getattr(self._engine, "pred_keys", ()))
-            shown = {key: output[key] for key in keys if key in output}
-            return {"loss": shown.pop("loss", None), "pred": shown.pop("pred", shown)}
+            shown = self._judged(output)
+            return {"loss": shown.get("loss"), "pred": shown.get("pred")}
         for shape in (output, [output]):  # The transform may be written for a decollated output.
             with suppress(Exception):
                 return transform(shape)

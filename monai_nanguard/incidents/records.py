@@ -38,7 +38,7 @@ class Origin:
     source: str | None = None
 
     def __str__(self) -> str:
-        module = f" in {self.module}" if self.module else ""
+        module = f" in module '{self.module}'" if self.module else ""
         source = f" at {self.source}" if self.source else ""
         return f"{self.op} ({self.phase}){module}{source}"
 

@@ -22,6 +22,8 @@ def stored_values(tensor: Tensor) -> Tensor:
     """The dense values of a tensor of any layout."""
     if tensor.is_sparse:
         return tensor.coalesce()._values()
+    if tensor.is_mkldnn:
+        return tensor.to_dense()
     return tensor if tensor.layout == torch.strided and not tensor.is_nested else tensor.values()
 
 

@@ -123,6 +123,8 @@ class Watch:
                 continue
             file = files[str(key)] = volumes.file_of(value, sample, key) or files.get(str(key), "")
             new = seen[key] = _measure(value, old, actor)
+            if old is None and new.counts.bad:
+                file = _guilty_file(thread.sample, key, value) or file
             who = actor or _resampling(old)
             for kind, fault, source in _changes(thread, sample, key, old, new, who):
                 before = old.counts if old else Counts()
@@ -132,6 +134,16 @@ class Watch:
                     TraceEvent(kind, fault, name, file, who.name, who.position, before, new.counts, cropped, source)
                 )
         return Thread(sample, tuple(events), files, seen, frozenset(paths))
+
+
+def _guilty_file(unloaded: Any, key: Hashable, volume: Any) -> str:
+    """Of several files that were loaded as channels, the first with non-finite voxels. MONAI keeps only one name."""
+    paths = unloaded.get(key) if isinstance(unloaded, Mapping) else None
+    channels = bare(volume)
+    if not isinstance(paths, list | tuple) or channels.shape[:1] != (len(paths),):
+        return ""
+    bad = (path for path, channel in zip(paths, channels, strict=True) if not values.all_finite(channel))
+    return volumes.path_in(next(bad, None))
 
 
 def _merged(threads: list[Thread]) -> Thread:

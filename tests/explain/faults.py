@@ -149,6 +149,14 @@ FAULTS = {
         steps=40,
         advice="Lower the learning rate",
     ),
+    "a learning rate that is too high for float16": Fault(
+        "divergence",
+        loss=lambda pred, label: (pred.float() - label).square().mean(),
+        optimizer=partial(SGD, lr=10.0),
+        autocast=torch.float16,
+        steps=40,
+        advice="Lower the learning rate",
+    ),
     "an update that overflows": Fault(
         "divergence",
         ("optimizer", "SGD", "", None),
@@ -201,7 +209,7 @@ FAULTS = {
         network=Tokens,
         autocast=torch.float16,
         spoil=change("image", lambda image: image * 30),
-        advice="Run attention in float32",
+        advice="Run module 'attention' in float32",
     ),
     "an epsilon that is 0 in a cast to half": Fault(
         "precision",
@@ -309,6 +317,11 @@ FAULTS = {
         ("forward", "div", None, HERE),
         loss=lambda pred, label: nn.BCELoss()(pred[:, :1].sigmoid() * label.sum() / label.sum(), label),
         spoil=lambda run: run.batch["label"].zero_(),
+    ),
+    "a root beside a harmless Inf in the same tensor": Fault(
+        "unstable_op",
+        ("forward", "sqrt", "1", HERE),
+        network=with_head(Apply(lambda x: (1 / x.relu() - 1e9).sqrt().clamp_max(1))),
     ),
     "an in-place log": Fault(
         "unstable_op", ("forward", "log", "1", HERE), network=with_head(Apply(lambda x: (x * 1).log_()))

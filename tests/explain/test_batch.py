@@ -1,8 +1,9 @@
+import nibabel
 import numpy as np
 import pytest
 import torch
 from monai.data import MetaTensor, list_data_collate
-from monai.transforms import Compose, Lambdad, NormalizeIntensityd
+from monai.transforms import Compose, Lambdad, LoadImaged, NormalizeIntensityd
 
 from monai_nanguard import StepGuard, trace_transforms
 from monai_nanguard.explain.traits import measure
@@ -68,6 +69,44 @@ def test_a_batch_without_samples_can_still_be_bad(batch):
     guard = StepGuard()
     guard(lambda batch: NAN)(batch)
     assert guard.incidents[0].cause == "unknown"
+
+
+def test_of_a_cases_several_files_the_bad_one_is_named(tmp_path):
+    paths = [str(tmp_path / f"{name}.nii") for name in ("t1", "t2", "flair")]
+    for path, value in zip(paths, (1.0, NAN, 1.0), strict=True):
+        nibabel.save(nibabel.Nifti1Image(np.array([[[0.0, value], [2.0, 3.0]]] * 2), np.eye(4)), path)
+    traced, guard = trace_transforms(Compose([LoadImaged("image")]), action="flag"), StepGuard()
+    guard(lambda batch: batch["image"].sum())(list_data_collate([traced({"image": paths})]))
+    assert guard.incidents[0].samples[0].name == paths[1]
+
+
+@pytest.mark.parametrize(
+    "image",
+    [
+        np.flip(np.ones((2, 1, 3)), 1),
+        np.ones((2, 3), np.ulonglong),
+        np.broadcast_to(np.float32(1), (2, 3)),
+        torch.ones(2, 3).to(torch.float8_e5m2),
+        torch.ones(2, 3, dtype=torch.uint16),
+        torch.ones(2, 3, dtype=torch.complex64),
+        torch.ones(2, 0, 3),
+        torch.ones(2, 3, device="meta"),
+        [0.5] * 20_000,
+    ],
+    ids=lambda image: str(getattr(image, "dtype", "floats")),
+)
+def test_odd_inputs_break_neither_a_good_step_nor_an_explanation(image, tmp_path):
+    guard = StepGuard(output_dir=tmp_path, save_batch=True)
+    step = guard(lambda batch: batch["weight"].log().sum())
+    for weight in (1.0, 0.0):
+        step({"image": image, "image2": torch.zeros(2, 3), "weight": torch.tensor([1.0, weight])})
+    assert [(incident.iteration, incident.cause) for incident in guard.incidents] == [(2, "unstable_op")]
+
+
+def test_a_step_that_spoils_its_own_batch_is_suspected():
+    guard = StepGuard()
+    guard(lambda image: image.div_(image.std()).sum())(torch.zeros(2, 3))
+    assert "changes its batch in place" in str(guard.incidents[0])
 
 
 def test_an_incident_quotes_the_trace_of_the_guilty_sample():

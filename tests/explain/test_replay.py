@@ -194,3 +194,17 @@ def test_the_evidence():
         assert (evidence["environment"]["device"], evidence["environment"]["autocast"]) == ("cpu", "cpu float16")
         assert evidence["environment"]["tf32"]["matmul"] == torch.backends.cuda.matmul.allow_tf32
     assert guard.incidents[0].evidence["experiments"] == {"replay": "fails", "float32": "finite"}
+
+
+def test_a_momentum_encoder_moves_once():
+    net, key = make_net(), nn.Linear(1, 1)
+    key.bias.data.fill_(8.0)
+    inner = make_step(net, SGD(net.parameters(), 0.01), lambda p, y: nan_gradient(p))
+
+    @StepGuard()
+    def step(batch):
+        key.bias.data = key.bias.data * 0.5
+        return inner(batch)
+
+    step(make_batches(1)[0])
+    assert key.bias.item() == 4

@@ -225,3 +225,41 @@ def test_a_nan_batch_is_no_routine_overflow_even_if_the_step_returns_nothing():
 
     step(torch.full((2, 4), NAN))
     assert (guard.incidents[0].cause, scaler.get_scale()) == ("bad_input", 8.0)
+
+
+def test_calibration_goes_on_beside_labels_that_use_nan_for_ignore():
+    def loss_function(pred, label):
+        return nn.functional.mse_loss(pred[1:], label[1:])
+
+    *_, scaler, step = amp_setup(torch.device("cpu"), False, 2.0**28, loss_function)
+    guard = StepGuard()
+    step = guard(step)
+    for x, y in make_batches(20):
+        y[0] = NAN
+        step((x, y))
+    assert guard.incident_count == 0 and scaler.get_scale() < 2.0**20
+
+
+def test_an_output_that_reports_the_overflow_does_not_hold_the_scale_up():
+    net, _, _, inner = amp_setup(torch.device("cpu"), False, 2.0**18)
+    guard = StepGuard()
+    step = guard(lambda batch: (inner(batch), net[4].weight.grad.norm()))
+    outputs = [step(batch) for batch in make_batches(10)]
+    assert outputs[0] is None and outputs[-1] is not None
+    assert "output_transform" in str(guard.incidents[0])
+
+
+def test_a_huge_scale_in_bfloat16_is_no_huge_gradient():
+    net = make_net()
+    optimizer, scaler = AdamW(net.parameters(), fused=True), torch.amp.GradScaler("cpu", init_scale=2.0**80)
+
+    @StepGuard()
+    def step(x, y):
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = nn.functional.mse_loss(net(x).float(), y)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        return True
+
+    assert step(*make_batches(1)[0])

@@ -168,6 +168,29 @@ def test_a_loss_that_settles_on_a_higher_level_is_snapshotted_again():
     assert int(guard.incidents[0].evidence["outcome"].split("iteration ")[1].split(";")[0]) > 400
 
 
+@pytest.mark.parametrize(("last_losses", "restored"), [([3, 3], 40), ([1e3, 1e6], 30)])
+def test_a_snapshot_from_the_start_of_a_blow_up_is_passed_over(last_losses, restored):
+    net = make_net()
+    optimizer, guard = SGD(net.parameters(), 0.0), StepGuard(snapshot_every=10)
+    step = guard(make_step(net, optimizer, lambda pred, loss: pred.sum() * 0 + loss))
+    image = make_batches(1)[0][0]
+    for loss in [1] * 35 + [3] * 5 + last_losses:
+        step((image, loss))
+    ruin(net)
+    step((image, 1))
+    assert f"after iteration {restored};" in str(guard.incidents[0])
+
+
+def test_weights_that_have_just_leapt_are_no_snapshot():
+    net = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+    optimizer, guard = SGD(net.parameters(), 0.01), StepGuard(snapshot_every=5, max_consecutive=2)
+    step = guard(make_step(net, optimizer))
+    for iteration, batch in enumerate(make_batches(14), 1):
+        optimizer.param_groups[0]["lr"] = 1e18 if iteration == 10 else 0.01
+        step(batch)
+    assert actions(guard) == [(11, "skipped"), (12, "rolled_back")]
+
+
 @pytest.mark.parametrize(("policy", "kept"), [("rollback", 2), ("skip", 0), ("stop", 0)])
 def test_at_most_two_snapshots_and_none_of_a_frozen_network(policy, kept):
     before = live_snapshots()
@@ -226,3 +249,13 @@ def test_a_guard_does_not_keep_a_network_alive():
     del net
     gc.collect()
     assert alive() is None
+
+
+def test_a_sparse_buffer_is_no_obstacle():
+    net = make_net()
+    net.register_buffer("adjacency", torch.eye(3).to_sparse())
+    before, step = state_of(net), StepGuard()(make_step(net, Adam(net.parameters())))
+    step(make_batches(1)[0])
+    ruin(net)
+    step(make_batches(1)[0])
+    assert_identical(state_of(net), before)

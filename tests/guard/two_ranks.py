@@ -105,6 +105,20 @@ def rollback(folder):
 
 
 @scenario
+def sharded_moments(folder):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    net = DistributedDataParallel(make_net())
+    optimizer, guard = ZeroRedundancyOptimizer(net.parameters(), Adam, lr=0.01), StepGuard()
+    step = guard(make_step(net, optimizer))
+    for iteration, batch in enumerate(shard(5), 1):
+        if iteration == 3 and dist.get_rank() == 1:
+            next(iter(optimizer.optim.state.values()))["exp_avg"].fill_(NAN)
+        step(batch)
+    return result(guard, net, SGD(net.parameters()), iterations=5)
+
+
+@scenario
 def only_the_inner_network_is_given(folder):
     net, optimizer = setup()
     batches, loss_function = on_empty_label(lambda pred: NAN)

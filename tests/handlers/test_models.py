@@ -11,7 +11,7 @@ from torch._dynamo.testing import CompileCounter
 from torch.optim import SGD, Adam
 from torch.utils.tensorboard import SummaryWriter
 
-from monai_nanguard import NanGuard
+from monai_nanguard import NanGuard, StepGuard
 from tests.support import (
     NAN,
     actions,
@@ -222,3 +222,29 @@ def test_a_gans_second_network_is_explained_without_a_trace(build, caplog):
     incident = guard.incidents[0]
     assert (incident.cause, incident.origin.op, incident.update_applied) == ("unstable_op", "SqrtBackward0", True)
     assert "batch size 1" in incident.advice
+
+
+@pytest.mark.parametrize("compiled", ["step", "optimizer", "guarded step"])
+def test_compiling_more_than_the_model(compiled):
+    torch.compiler.reset()
+    net, guard, counter = make_net(), StepGuard(), CompileCounter()
+    optimizer = SGD(net.parameters(), 0.01)
+
+    def maybe(part, function):
+        return torch.compile(function, backend=counter) if compiled == part else function
+
+    update = maybe("optimizer", lambda: optimizer.step())
+
+    def step(x, y):
+        optimizer.zero_grad()
+        loss = nn.functional.mse_loss(net(x), y)
+        loss.backward()
+        update()
+        return loss.detach()
+
+    step, counts = maybe("guarded step", guard(maybe("step", step))), []
+    for batch in make_batches(6, {5}):
+        step(*batch)
+        counts.append(counter.frame_count)
+    assert actions(guard) == [(5, "skipped")] and is_finite(state_of(net))
+    assert counts[1] == counts[3]

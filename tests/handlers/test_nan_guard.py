@@ -9,7 +9,7 @@ from copy import deepcopy
 import pytest
 import torch
 from ignite.engine import Engine, Events
-from ignite.handlers import Checkpoint, EMAHandler
+from ignite.handlers import Checkpoint, EMAHandler, HandlersTimeProfiler
 from ignite.metrics import RunningAverage
 from monai.engines import SupervisedTrainer
 from monai.handlers import CheckpointLoader, MeanDice, StatsHandler, from_engine
@@ -108,7 +108,7 @@ def test_monais_predictions_are_checked_before_postprocessing_hides_them():
     )
     trainer.run()
     assert actions(guard) == [(2, "skipped")]
-    assert guard.incidents[0].evidence["symptom"] == "pred holds NaN"
+    assert guard.incidents[0].evidence["symptom"] == "NaN in pred"
     assert not guard.incidents[0].update_applied
 
 
@@ -279,3 +279,12 @@ def test_no_fault_under_any_policy_reaches_a_handler_or_a_checkpoint(seed, tmp_p
     met = [i for i, (kind, _) in sorted(faults.items()) if not (kind == "gradient" and scaler.is_enabled())]
     assert [incident.iteration for incident in guard.incidents] == [i for i in met if i <= trainer.state.iteration]
     assert guard.stopped or trainer.state.iteration == 24
+
+
+def test_a_periodic_handler_is_made_up_for_under_ignites_profiler():
+    trainer = Engine(echo)
+    seen = iterations_of(trainer, Events.ITERATION_COMPLETED(every=2))
+    HandlersTimeProfiler().attach(trainer)
+    NanGuard().attach(trainer)
+    trainer.run([1.0, NAN, 1.0, 1.0])
+    assert seen == [3, 4]

@@ -127,7 +127,7 @@ def test_the_message_is_short_and_names_the_file(caplog):
     SupervisedTrainer("cpu", 1, loader, net, Adam(net.parameters()), mse, train_handlers=[SafeTerminateOnNan()]).run()
 
     (message,) = warnings_in(caplog)
-    assert message.startswith("Iteration 2 (epoch 1) stopped: pred holds NaN, loss holds NaN")
+    assert message.startswith("Iteration 2 (epoch 1) stopped: NaN in pred, loss")
     assert "imagesTr/case_3.nii.gz (sample 1)" in message and "8 NaN among 4,000 values of 'image'" in message
     assert len(message) < 600 and "tensor(" not in message
 

@@ -149,3 +149,34 @@ def test_an_ensembles_predictions_are_checked_before_postprocessing():
     networks = [make_net(), nn.Sequential(make_net(), nn.Threshold(1e9, NAN))]
     EnsembleEvaluator("cpu", data, networks, ["a", "b"], postprocessing=hide, val_handlers=[guard]).run()
     assert actions(guard) == [(1, "voided")]
+
+
+def test_an_ensembles_labels_may_hold_nan():
+    guard, data = NanGuard(), as_dicts([(x, y * NAN) for x, y in make_batches(2)])
+    EnsembleEvaluator("cpu", data, [make_net(), make_net(1)], val_handlers=[guard]).run()
+    assert guard.incident_count == 0
+
+
+def test_a_function_that_serves_both_engines_and_a_handler_that_is_cut_short():
+    net = make_net()
+    optimizer, guard, modes = Adam(net.parameters()), NanGuard(), []
+
+    def shared(engine, batch):
+        pred = net(batch[0])
+        if engine is trainer:
+            modes.append(net.training)
+            optimizer.zero_grad()
+            mse(pred, batch[1]).backward()
+            optimizer.step()
+        return pred, batch[1]
+
+    trainer, evaluator = Engine(shared), Engine(shared)
+    Loss(mse).attach(evaluator, "loss")
+    guard.attach(trainer).attach(evaluator)
+    trainer.add_event_handler(Events.ITERATION_STARTED(once=2), lambda: net[0].bias.data.fill_(NAN))
+    trainer.add_event_handler(
+        Events.EPOCH_COMPLETED, lambda: (net.eval(), evaluator.run(make_batches(3, {3})), net.train())
+    )
+    trainer.run(make_batches(2), max_epochs=2)
+    assert actions(guard) == [(2, "rolled_back"), (3, "voided"), (3, "voided")]
+    assert guard.lr_factor == 0.5 and all(modes)
