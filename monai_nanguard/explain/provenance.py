@@ -98,12 +98,16 @@ class Provenance(Sandbox):
                 self._blame.pop(memory_of(args[0]), None)
             return op(*args, **kwargs)
         inputs = [tensor for tensor in tensors_in([*args, *kwargs.values()]) if can_be_non_finite(tensor)]
+        if name == "where" and len(args) == 3 and self._blame:
+            inputs = _chosen(*args)
         # Batch normalization writes its running statistics without declaring it.
         statistics = list(tensors_in(args[3:5])) if name.endswith("batch_norm") else []
         changed = {id(tensor) for tensor in (*written, *statistics)}
         # What an in-place operator overwrites cannot be examined afterwards.
         keep = name not in _OVERWRITERS and name not in _ALLOCATORS
-        before = [self._examine(tensor, copy=True) for tensor in inputs if keep and id(tensor) in changed]
+        read = [tensor for tensor in inputs if keep or id(tensor) not in changed]
+        carried = self._carried(read)
+        before = [] if carried else [self._examine(tensor, copy=True) for tensor in read if id(tensor) in changed]
         try:
             result = op(*args, **kwargs)
         except RuntimeError:
@@ -116,12 +120,21 @@ class Provenance(Sandbox):
         for output in outputs:
             if name in _ALLOCATORS:
                 self._blame[memory_of(output)] = Culprit("uninitialized", self._origin(name), self._count, output.dtype)
+            elif carried and (_starts_with_nan(output) or (written and not all_finite(output))):
+                self._blame[memory_of(output)] = carried
             elif not all_finite(output):
                 bad = [found for found in (*before, *map(self._examine, inputs)) if found]
                 self._blame[memory_of(output)] = self._judge(op, name, [*args, *kwargs.values()], inputs, bad, output)
             elif not written:
                 self._blame.pop(memory_of(output), None)
         return result
+
+    def _carried(self, inputs: list[Tensor]) -> Culprit | None:
+        """A short cut for all that comes after a fault, where a glance at one element shows a NaN with one culprit."""
+        blamed = ((self._blame.get(memory_of(tensor)), tensor) for tensor in inputs if self._blame)
+        culprits = {culprit for culprit, tensor in blamed if culprit and _starts_with_nan(tensor)}
+        culprit = culprits.pop() if len(culprits) == 1 else None
+        return culprit if culprit and culprit.kind not in ("mask", "uninitialized") else None
 
     def _examine(self, tensor: Tensor, copy: bool = False) -> _Input | None:
         nan, inf = count_non_finite(tensor)
@@ -166,6 +179,18 @@ class Provenance(Sandbox):
         if node is None:
             return Origin("forward", name, *self._places.current())
         return Origin("backward", node.name(), *self._forward_places.get(node._sequence_nr(), (None, None)))
+
+
+def _starts_with_nan(tensor: Tensor) -> bool:
+    if tensor.layout != torch.strided or not tensor.numel() or tensor.is_complex():
+        return False
+    return math.isnan(tensor.as_strided((), ()).item())
+
+
+def _chosen(condition: Tensor, *branches: Any) -> list[Tensor]:
+    """The branches from which `where` takes non-finite values. The other often holds harmless ones."""
+    pairs = zip(branches, (condition, condition.logical_not()), strict=True)
+    return [b for b, taken in pairs if isinstance(b, Tensor) and (taken & ~b.isfinite().to(taken.device)).any()]
 
 
 def _fails_elsewhere(op: Any, bad: list[_Input], output: Tensor, has_nan: bool) -> bool:

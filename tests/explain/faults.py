@@ -323,6 +323,11 @@ FAULTS = {
         ("forward", "sqrt", "1", HERE),
         network=with_head(Apply(lambda x: (1 / x.relu() - 1e9).sqrt().clamp_max(1))),
     ),
+    "a log beside a root whose NaN `where` drops": Fault(
+        "unstable_op",
+        ("forward", "log", "1", HERE),
+        network=with_head(Apply(lambda x: torch.where(x > 0, x.sqrt(), x.log()))),
+    ),
     "an in-place log": Fault(
         "unstable_op", ("forward", "log", "1", HERE), network=with_head(Apply(lambda x: (x * 1).log_()))
     ),
