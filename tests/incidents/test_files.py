@@ -11,6 +11,7 @@ from torch.optim import SGD
 
 from monai_nanguard import NanGuard, NanGuardError, StepGuard
 from monai_nanguard.incidents.files import read_incidents, read_runs
+from monai_nanguard.report.training import write_report
 from tests.support import NAN, make_batches, make_net, make_step, make_trainer, nan_gradient, warnings_in
 
 FORMAT_1 = Path(__file__).parent / "format_1"
@@ -124,7 +125,7 @@ def test_a_plain_loop_gets_its_summary_and_curves_when_the_program_ends(tmp_path
     assert [point.loss for point in read_runs(tmp_path)[0].points] == [1.0, None, 2.0]
 
 
-def test_files_of_format_1_open_whole():
+def test_files_of_format_1_open_whole(tmp_path):
     """These files were written by the first release, and must never be changed."""
     (recorded,) = read_runs(FORMAT_1)
     lines = [json.loads(line) for line in (FORMAT_1 / "incidents.jsonl").read_text().splitlines()]
@@ -143,3 +144,7 @@ def test_files_of_format_1_open_whole():
     guard.load_state_dict(state)
     assert state.items() <= guard.state_dict().items()
     assert (guard.lr_factor, guard.incident_count) == (0.25, 21)
+
+    saved = torch.load(FORMAT_1 / first.evidence["batch_file"], weights_only=True)
+    assert saved["names"] == ["case_1.nii.gz"] and saved["batch"]["image"].isnan().all()
+    assert "case_1.nii.gz" in write_report(FORMAT_1, tmp_path / "report.html").read_text(encoding="utf-8")
