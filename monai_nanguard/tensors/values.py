@@ -7,6 +7,7 @@ after a hit.
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -101,7 +102,10 @@ def probe(array: Any, count: int = 64) -> np.ndarray:
     places = _probe_places(tuple(array.shape), count)
     if numpy_can_view(array):
         return to_numpy(array)[places]
-    return to_numpy(array[tuple(axis.tolist() for axis in places)])
+    index = tuple(axis.tolist() for axis in places)
+    if array.element_size() == 1 and can_be_non_finite(array):  # Older versions of torch cannot index float8.
+        return to_numpy(array.view(sys.modules["torch"].uint8)[index].view(array.dtype))
+    return to_numpy(array[index])
 
 
 @lru_cache(maxsize=64)
