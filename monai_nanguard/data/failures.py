@@ -10,7 +10,7 @@ from typing import Any
 
 from monai.data import ImageReader
 from monai.transforms import LoadImage
-from monai.utils import OptionalImportError
+from monai.utils import OptionalImportError, ensure_tuple
 from nibabel.filebasedimages import ImageFileError
 from nibabel.spatialimages import HeaderDataError
 from torch import OutOfMemoryError
@@ -58,13 +58,19 @@ def _first_line(error: BaseException) -> str:
 def _file_being_read(error: BaseException) -> str | None:
     """The path that LoadImage was reading when this was raised, which a truncated file's error does not mention."""
     file, is_in_reader = None, False
+    paths: list[str] = []
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if frame.f_code.co_name not in ("__call__", "read", "get_data"):
             continue
         owner = frame.f_locals.get("self")
         if isinstance(owner, LoadImage):
-            file = path_in(frame.f_locals.get("filename")) or file
-        is_in_reader |= isinstance(owner, ImageReader)
+            paths = [path_in(path) for path in ensure_tuple(frame.f_locals.get("filename"))]
+            file = next(filter(None, paths), file)
+        elif isinstance(owner, ImageReader):
+            is_in_reader = True
+            # Of several files under one key, the one that the reader's loop had got to.
+            reached = (path_in(frame.f_locals.get(name)) for name in ("name", "filename"))
+            file = next((path for path in reached if path and path in paths), file)
     # Outside the readers, LoadImage raises RuntimeError when none of them copes. The rest is its misuse.
     return file if is_in_reader or isinstance(error, RuntimeError) else None
 

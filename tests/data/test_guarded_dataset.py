@@ -14,7 +14,7 @@ from monai.data import CacheDataset, DataLoader, Dataset, IterableDataset, Persi
 from torch.utils.data import DistributedSampler, Subset
 
 from monai_nanguard import BadVolumeError, CheckVolumed, GuardedDataset, NanGuardError, trace_transforms
-from tests.transforms.cases import KEYS, write_cases
+from tests.transforms.cases import KEYS, write_case, write_cases
 
 
 def checked():
@@ -238,3 +238,11 @@ def test_indexing_and_attributes_are_those_of_a_monai_dataset():
 def test_wrong_arguments_are_refused_at_once(dataset, options, message):
     with pytest.raises(NanGuardError, match=message):
         GuardedDataset(dataset, **options)
+
+
+@pytest.mark.parametrize("damage", ["truncated", "missing"])
+def test_of_several_files_under_one_key_the_unreadable_one_is_named(tmp_path, damage):
+    good, bad = write_case(tmp_path, "good")["image"], write_case(tmp_path, "bad", damage)["image"]
+    dataset = GuardedDataset(Dataset([{"image": [good, bad, good]}, {"image": good}], mt.LoadImaged("image")))
+    dataset[0]
+    assert dataset.replacements[0].reason.startswith(f"{bad} cannot be read")
