@@ -69,15 +69,26 @@ class CheckVolume(Transform, _LeavesPendingOperations):
         checks = self.checks
         if is_label or not volume.ndim:  # A single number is always constant.
             checks = tuple(check for check in checks if check not in _FINE_IN_A_LABEL)
-        faults = find_faults(volume, checks, volumes.metadata(volume, sample, key).get("affine"))
+        meta = volumes.metadata(volume, sample, key)
+        faults = find_faults(volume, checks, meta.get("affine"))
         if faults and self.action != "flag":
-            message = describe(faults, volumes.subject(volumes.file_of(volume, sample, key), key))
+            file = volumes.file_of(volume, sample, key)
+            channel = min((fault.box[0][0] for fault in faults if fault.box), default=0)
+            if file and channel and _may_be_stacked(meta):
+                file += f" (or the file loaded with it as channel {channel})"
+            message = describe(faults, volumes.subject(file, key))
             if key not in (None, "image") and any(fault.kind in _FINE_IN_A_LABEL for fault in faults):
                 message += f"\nIf {key!r} is a label, add it to label_keys: labels may be empty or blank."
             if self.action == "raise":
                 raise BadVolumeError(message)
             logger.warning(message)
         return ",".join(fault.kind for fault in faults)
+
+
+def _may_be_stacked(meta: Mapping[str, Any]) -> bool:
+    """Whether the channels were loaded in front, as those from several files are. MONAI keeps only the first name."""
+    axis = meta.get("original_channel_dim")
+    return isinstance(axis, int) and axis == 0
 
 
 class CheckVolumed(MapTransform, _LeavesPendingOperations):

@@ -45,7 +45,7 @@ class TraceEvent:
         before: The counts before the transform.
         after: The counts after it.
         cropped: Whether the transform left fewer spatial voxels than it got.
-        source: For "spread" into a new key, the key that the values came from.
+        source: For "spread" into a new key or a concatenation, the key that the values came from.
     """
 
     kind: str

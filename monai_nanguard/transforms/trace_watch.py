@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from monai.data import MetaTensor
-from monai.transforms import MapTransform, SignalFillEmpty, SignalFillEmptyd
+from monai.transforms import ConcatItemsd, MapTransform, SignalFillEmpty, SignalFillEmptyd
 from monai.utils import TraceKeys
 
 from monai_nanguard.tensors import values
@@ -130,8 +130,10 @@ class Watch:
                 before = old.counts if old else Counts()
                 name = None if key is None else str(key)
                 cropped = old is not None and _is_cropped(old, new)
+                # A concatenation has the metadata of its first part, which may be healthy.
+                blamed = (source and _is_concatenation(who, key) and thread.files.get(source)) or file
                 events.append(
-                    TraceEvent(kind, fault, name, file, who.name, who.position, before, new.counts, cropped, source)
+                    TraceEvent(kind, fault, name, blamed, who.name, who.position, before, new.counts, cropped, source)
                 )
         return Thread(sample, tuple(events), files, seen, frozenset(paths))
 
@@ -200,6 +202,9 @@ def _changes(
     """The kind, fault and source of each event between two looks at one key."""
     is_label = any(word in str(key).lower() for word in volumes.LABEL_KEYS)
     fault = "nan" if new.counts.nan else "inf"
+    if new.counts.bad and _is_concatenation(actor, key) and (parts := [*_sources(thread, actor, key)]):
+        yield from (("spread", fault, part) for part in parts)
+        return
     if old is None:
         if not actor.name or key in thread.paths or None in thread.paths:
             kind = "file" if actor.name else "input"
@@ -213,7 +218,7 @@ def _changes(
         elif new.counts.bad and isinstance(thread.sample, Mapping) and isinstance(thread.sample.get(key), float | list):
             yield "input", fault, None  # Numbers that only now became an array.
         elif new.counts.bad:
-            source = _source(thread, actor)
+            source = next(_sources(thread, actor, key), None)
             yield "made" if source is None else "spread", fault, source
         return
     if new.counts.bad and not old.counts.bad:
@@ -235,11 +240,14 @@ def _share_grew(before: Counts, after: Counts) -> bool:
     return after.bad / after.voxels > min(before.bad / before.voxels * _RESAMPLING_NOISE, 1)
 
 
-def _source(thread: Thread, actor: Actor) -> str | None:
-    """The key, traced or not, from which a new entry can have got its non-finite values."""
+def _is_concatenation(actor: Actor, key: Hashable) -> bool:
+    return isinstance(actor.transform, ConcatItemsd) and key == actor.transform.name
+
+
+def _sources(thread: Thread, actor: Actor, target: Hashable) -> Iterator[str]:
+    """The other keys, traced or not, from which `target` can have got its non-finite values."""
     entries = thread.sample if isinstance(thread.sample, Mapping) else {}
     for key in actor.transform.keys if isinstance(actor.transform, MapTransform) else entries:
         seen, value = thread.seen.get(key), entries.get(key)
-        if seen.counts.bad if seen else is_array(value) and not values.all_finite(value):
-            return str(key)
-    return None
+        if key != target and (seen.counts.bad if seen else is_array(value) and not values.all_finite(value)):
+            yield str(key)

@@ -136,3 +136,12 @@ def test_wrong_arguments_are_refused_at_once(options, message):
 
 def test_aliases():
     assert CheckVolumeD is CheckVolumeDict is CheckVolumed
+
+
+def test_the_first_of_several_files_is_not_blamed_for_another(tmp_path):
+    good, bad = write_case(tmp_path, "good")["image"], write_case(tmp_path, "bad", "nan")["image"]
+    load = LoadImaged("image", ensure_channel_first=True)
+    with pytest.raises(BadVolumeError, match=r"good.nii.gz \(or the file loaded with it as channel 2\), key 'image'"):
+        CheckVolumed("image")(load({"image": [good, good, bad]}))
+    with pytest.raises(BadVolumeError, match=r"bad.nii.gz, key 'image'"):
+        CheckVolumed("image")(load({"image": [bad, good]}))

@@ -199,3 +199,19 @@ def test_a_long_story_is_cut_short():
 def test_wrong_arguments_are_refused_at_once(arguments):
     with pytest.raises(NanGuardError, match="got"):
         trace_transforms(*arguments)
+
+
+@pytest.mark.parametrize("name", ["both", "t1"])
+def test_a_concatenation_blames_the_file_that_held_the_values(healthy, with_nan, name):
+    steps = [mt.LoadImaged(["t1", "t2"], ensure_channel_first=True), mt.ConcatItemsd(["t1", "t2"], name)]
+    (events,) = trace_sample(steps, {"t1": healthy["image"], "t2": with_nan["image"]}).events
+    assert [(event.kind, event.key, event.source) for event in events] == [("file", "t2", None), ("spread", name, "t2")]
+    assert {event.file for event in events} == {str(with_nan["image"])}
+
+
+@pytest.mark.parametrize("name", ["both", "t1"])
+def test_filling_a_concatenation_mends_all_its_parts(with_nan, name):
+    keys = ["t1", "t2", "flair"]
+    steps = [mt.LoadImaged(keys, ensure_channel_first=True), mt.ConcatItemsd(keys, name), mt.SelectItemsd(name)]
+    sample = trace_transforms([*steps, FillNonFinited(name)])(dict.fromkeys(keys, with_nan["image"]))
+    assert sample[f"{name}_filled"] == 6
