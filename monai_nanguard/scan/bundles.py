@@ -108,11 +108,6 @@ def training_dataset_id(parser: ConfigParser) -> str | None:
     return follow(parser, loader, "dataset") or first_id(parser, DATASET_IDS)
 
 
-def preprocessing_id(parser: ConfigParser) -> str | None:
-    """The training dataset's transform, or else one with a usual id."""
-    return follow(parser, training_dataset_id(parser), "transform") or first_id(parser, PREPROCESSING_IDS)
-
-
 def build_dataset(parser: ConfigParser, name: str | None = None) -> Any:
     """Build the training dataset, or the one with this id, and only what it needs. It gets no cache and no download."""
     found = first_id(parser, [name]) if name else training_dataset_id(parser)

@@ -30,7 +30,10 @@ _BLANK_CROPS = (
     "or sample with RandCropByPosNegLabeld. FlagZeroInputd marks them."
 )
 _BLANKED = "The network never sees this case. Check that transform's settings against the file's range of values."
-_FAILS = "Training would raise on this case. Mend the case or the transform, or drop the case."
+_FAILS = (
+    "Training would raise here too. If most cases fail alike, the files are not at fault: check the transform's "
+    "arguments. Otherwise mend the case, or drop it."
+)
 _FILLED = "Nothing, if such voxels are expected: the preprocessing fills them in time."
 _MOST_CLAUSES = 3
 
@@ -119,11 +122,20 @@ class Draws:
             message = f"{finding.message} The preprocessing brings them onto one grid."
             return replace(finding, severity="note", message=message, advice="")
         story = self._stories.get(finding.key, [])
+        if len(story) == 1 and finding.key not in self._bad:
+            story = [*story, *self._as_part(finding.key)]
         if finding.kind in ("nan", "inf") and len(story) > 1 and story[0].kind == "file":
             finding = replace(finding, message=f"{finding.message} Then {_clauses(story[1:])}.")
             if finding.key not in self._bad:
                 return replace(finding, severity="note", advice=_FILLED)
         return finding
+
+    def _as_part(self, key: str | None) -> list[TraceEvent]:
+        """How the story of a concatenation ended, if this key's values went into one."""
+        for story in self._stories.values():
+            if key and any(event.source == key and event.transform == "ConcatItemsd" for event in story):
+                return story[-1:]
+        return []
 
     def _faults(self) -> Iterator[Finding]:
         for event in self._affines.values():

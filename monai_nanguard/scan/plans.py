@@ -96,8 +96,10 @@ def _items_for(cases: list[Case], transform: Any) -> tuple[list[Case], list[Any]
         roles = {member.label for member in members}
         # A test case has no label, and a training pipeline would raise on it.
         unfit = False not in roles or (keyed and has_labels and True not in roles and wanted != {"image"})
-        planned.append(case._replace(files_only=unfit))
         items.append(_item(case) if keyed else _item(case).get("image"))
+        if not keyed:  # The trace of a bare array has no key, and findings are matched with it by theirs.
+            members = [item._replace(key=None) if item.key == "image" else item for item in members]
+        planned.append(case._replace(members=tuple(members), files_only=unfit))
     return planned, items
 
 

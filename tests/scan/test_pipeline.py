@@ -4,7 +4,15 @@ import torch
 from monai import transforms as T
 from monai.data import CacheDataset, DataLoader, Dataset, ImageDataset, PersistentDataset
 
-from monai_nanguard import CheckVolumed, FillNonFinited, GuardedDataset, NanGuardError, scan_dataset, trace_transforms
+from monai_nanguard import (
+    CheckVolumed,
+    FillNonFinite,
+    FillNonFinited,
+    GuardedDataset,
+    NanGuardError,
+    scan_dataset,
+    trace_transforms,
+)
 from tests.scan.samples import SHAPE, found, mask, nifti, noise, spoiled
 
 KEYS = ("image", "label")
@@ -184,3 +192,22 @@ def test_a_scan_leaves_items_and_random_state_alone():
         return dataset[0]["image"].tolist(), torch.rand(1).item(), np.random.rand()
 
     assert draw(scan_first=True) == draw(scan_first=False)
+
+
+def test_a_nan_that_is_filled_after_a_concatenation_is_a_note(tmp_path):
+    item = {"t1": nifti(tmp_path / "t1.nii"), "t2": nifti(tmp_path / "t2.nii", spoiled())}
+    steps = [T.LoadImaged(list(item), ensure_channel_first=True), T.ConcatItemsd(list(item), "image")]
+    assert found(scan_dataset([item], transform=steps, workers=0)) == [("t2.nii", "nan", "error")]
+    filled = scan_dataset([item], transform=[*steps, FillNonFinited("image")], workers=0)
+    assert found(filled) == [("t2.nii", "nan", "note")]
+
+
+def test_a_nan_that_an_array_pipeline_fills_is_a_note(tmp_path):
+    nifti(tmp_path / "a.nii", spoiled())
+    result = scan_dataset(tmp_path, transform=[T.LoadImage(), FillNonFinite()], workers=0)
+    assert found(result) == [("a.nii", "nan", "note")]
+
+
+def test_a_transform_that_raises_on_a_readable_file_is_suspected_first(tmp_path):
+    (finding,) = scan([case(tmp_path, "a")], T.Resized(KEYS, (4, 4))).findings
+    assert finding.transform == "Resized" and "arguments" in finding.advice
