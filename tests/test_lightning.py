@@ -178,7 +178,7 @@ def test_fsdp_is_refused_by_name(pl):
         NanGuardCallback().setup(trainer, None, "fit")
 
 
-def test_failure_b_a_3d_segmentation_with_amp_border_crops_and_nan_inputs(pl):
+def test_a_3d_segmentation_with_amp_border_crops_and_nan_inputs(pl):
     def run(callbacks):
         torch.manual_seed(0)
         images = torch.rand(6, 2, 1, 8, 8, 8)

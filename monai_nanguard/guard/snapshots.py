@@ -36,7 +36,8 @@ def _rebuilt(nest: Any, change: Any) -> Any:
         return change(nest)
     if isinstance(nest, dict):
         rebuilt = copy(nest)  # A module's state_dict has version numbers as an attribute.
-        rebuilt.update({key: _rebuilt(value, change) for key, value in nest.items()})
+        for key, value in nest.items():  # Not `update`, which in a scheduler's Counter would add.
+            rebuilt[key] = _rebuilt(value, change)
         return rebuilt
     return type(nest)(_rebuilt(item, change) for item in nest) if type(nest) in (list, tuple) else deepcopy(nest)
 

@@ -178,7 +178,7 @@ def test_an_overflow_stays_the_scalers_to_skip_even_with_repair(fused, device):
     assert (scaler.get_scale(), guard.incident_count) == (2.0**29, 0)
 
 
-def test_failure_d_a_plain_amp_loop_with_infinite_gradients_under_a_finite_loss():
+def test_a_plain_amp_loop_with_infinite_gradients_under_a_finite_loss():
     def run(wrap):
         torch.manual_seed(0)
         net = BasicUNet(spatial_dims=2, out_channels=1, features=(4, 4, 4, 4, 4, 4))

@@ -259,3 +259,18 @@ def test_a_sparse_buffer_is_no_obstacle():
     ruin(net)
     step(make_batches(1)[0])
     assert_identical(state_of(net), before)
+
+
+def test_a_scheduler_that_is_named_is_rewound_exactly():
+    net = make_net()
+    optimizer = SGD(net.parameters(), 0.1)
+    schedule = lr_scheduler.MultiStepLR(optimizer, [1, 5])
+    before, step = (
+        state_of(optimizer, schedule),
+        StepGuard(also_restore=[optimizer, schedule])(make_step(net, optimizer)),
+    )
+    step(make_batches(1)[0])
+    schedule.step()
+    ruin(net)
+    step(make_batches(1)[0])
+    assert_identical(state_of(optimizer, schedule), before)

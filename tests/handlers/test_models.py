@@ -39,7 +39,7 @@ class Features(nn.Module):
 
 
 @pytest.mark.parametrize("scripted", [False, True])
-def test_failure_a_a_retinanet_that_raises_on_samples_with_no_boxes(scripted, caplog):
+def test_a_retinanet_that_raises_on_samples_with_no_boxes(scripted, caplog):
     def run(guard):
         torch.manual_seed(0)
         net = RetinaNet(2, num_classes=1, num_anchors=1, feature_extractor=Features())
@@ -185,7 +185,7 @@ def start(trainer):
 
 
 @pytest.mark.parametrize("build", [with_gan_trainer, with_adversarial_trainer, by_hand])
-def test_failure_e_a_gan_with_batch_norm_at_batch_size_one(build, tmp_path, caplog):
+def test_a_gan_with_batch_norm_at_batch_size_one(build, tmp_path, caplog):
     def run(guard):
         parts, states = make_gan(), []
         trainer = build(*parts)

@@ -162,7 +162,7 @@ def sweep_run(handler_class, lr, folder):
     return trainer, torch.load(saver.last_checkpoint)
 
 
-def test_failure_c_the_stock_handler_crashes_a_sweep_and_ours_returns(tmp_path):
+def test_the_stock_handler_crashes_a_sweep_and_ours_returns(tmp_path):
     with pytest.raises(ValueError, match="histogram is empty"):
         sweep_run(TerminateOnNan, 3.0, tmp_path / "stock")
 
