@@ -1,3 +1,6 @@
+import gc
+import logging
+
 import pytest
 import torch
 from hypothesis import settings
@@ -12,3 +15,15 @@ torch.set_num_threads(1)
 @pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture
+def caplog(caplog):
+    """A StepGuard logs its summary when it is collected, which must not be in the middle of another test."""
+    gc.collect()
+    caplog.clear()
+    return caplog
+
+
+def pytest_sessionfinish():
+    logging.getLogger("monai_nanguard").disabled = True
