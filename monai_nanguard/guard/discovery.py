@@ -125,7 +125,7 @@ class _Search:
 
     def _children(self, value: Any, names: frozenset[str]) -> Iterable[tuple[Any, frozenset[str]]]:
         if isinstance(value, FunctionType):
-            return self._used_by(value, names)
+            return self._used_by(value)
         if isinstance(value, MethodType):
             code = getattr(inspect.unwrap(value.__func__), "__code__", None)
             return [(value.__func__, names), (value.__self__, _names_in(code) if code else names)]
@@ -142,7 +142,7 @@ class _Search:
             return []
         return [(item, names) for item in _named_attributes(value, names)]
 
-    def _used_by(self, function: FunctionType, outer: frozenset[str]) -> Iterable[tuple[Any, frozenset[str]]]:
+    def _used_by(self, function: FunctionType) -> Iterable[tuple[Any, frozenset[str]]]:
         library = _is_library(function.__globals__.get("__name__"))
         names = frozenset() if library else _names_in(function.__code__)
         self.found.names |= names
