@@ -22,6 +22,7 @@ from monai.transforms import (
 from monai_nanguard.bundle.section import SECTION, Section
 from monai_nanguard.logs import logger, printable
 from monai_nanguard.transforms.fill_non_finite import FillNonFinite, FillNonFinited
+from monai_nanguard.transforms.trace_steps import is_stock_container
 from monai_nanguard.transforms.tracing import TracedCompose, trace_transforms
 from monai_nanguard.transforms.volumes import LABEL_KEYS
 
@@ -48,14 +49,16 @@ class Pipelines:
                 return transform  # A new Compose would reseed it. MONAI's Dataset makes one anyway.
             transform = Compose(transform)
         self._mention_cache(arguments.get("cache_dir"))
-        return self.prepare(transform)
+        # Other datasets may pass a subclass more than the sample, as ImageDataset passes the metadata.
+        return self.prepare(transform, can_trace=issubclass(kind, Dataset) or is_stock_container(transform))
 
-    def prepare(self, compose: Compose) -> Compose:
+    def prepare(self, compose: Compose, can_trace: bool = True) -> Compose:
         self.prepared += 1
         if self._section.fill is not None:
             compose = self._filled(compose, self._section.fill)
         is_traced = isinstance(compose, TracedCompose)  # By the bundle, whose choice of action stands.
-        return trace_transforms(compose, action="flag") if self._section.trace and not is_traced else compose
+        wanted = self._section.trace and can_trace and not is_traced
+        return trace_transforms(compose, action="flag") if wanted else compose
 
     def _filled(self, compose: Compose, options: dict[str, Any]) -> Compose:
         if isinstance(compose, TracedCompose):
@@ -72,8 +75,11 @@ class Pipelines:
             steps.append(self._filled(step, options) if isinstance(step, Compose) else step)
             if is_sequence and not waiting:
                 waiting = self._filler_after(step, options)
+        steps += [waiting] if waiting else []
+        if list(map(id, steps)) == list(map(id, compose.transforms)):
+            return compose  # The inverse of OneOf and its siblings refuses the work of a copy.
         result = copy(compose)  # The constructor would seed the transforms anew.
-        result.transforms = (*steps, waiting) if waiting else tuple(steps)
+        result.transforms = tuple(steps)
         return result
 
     def _filler_after(self, step: Any, options: dict[str, Any]) -> FillNonFinite | FillNonFinited | None:

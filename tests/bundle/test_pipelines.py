@@ -1,7 +1,7 @@
 """What GuardedWorkflow adds to a bundle's preprocessing."""
 
 import pytest
-from monai.transforms import LoadImaged
+from monai.transforms import Compose, Invertd, LoadImaged
 
 from monai_nanguard import NanGuardError
 from tests.bundle.configs import KEYS, blamed, checkpoint, create, flat, nested, recorded, run, target, write_cases
@@ -98,3 +98,27 @@ def test_a_warm_persistent_cache_is_mentioned_and_still_names_the_file(caplog):
     workflow = run(nested(), **{"train#dataset": dataset})
     assert "The cache in cache is not empty" in caplog.text
     assert "data/image_2.nii" in str(workflow.guard.incidents[0])
+
+
+def test_the_bundles_compose_still_inverts_a_one_of_after_filling():
+    write_cases()
+    config = nested()
+    config["random"] = [target("OneOf", transforms=[target("Flipd", keys="image", spatial_axis=0)])]
+    workflow = create(config, nanguard={"fill": True})
+    sample = workflow.train_dataset[0]
+    inverted = Invertd("pred", workflow.train_preprocessing, "image")({**sample, "pred": sample["image"].clone()})
+    assert sample["image"].applied_operations and not inverted["pred"].applied_operations
+
+
+class WithMetadata(Compose):
+    def __call__(self, image, meta, lazy=None):
+        return image[None], meta
+
+
+def test_a_compose_that_its_dataset_calls_in_a_way_of_its_own_still_works():
+    write_cases()
+    transform = target(f"{__name__}.WithMetadata")
+    options = {"image_only": False, "transform_with_metadata": True}
+    images = target("ImageDataset", image_files=["data/image_0.nii"], transform=transform, **options)
+    image, _ = create({**flat(), "images": images}).parser.get_parsed_content("images")[0]
+    assert image.ndim == 4
