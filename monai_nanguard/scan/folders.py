@@ -86,7 +86,8 @@ def is_nnunet(content: Any) -> bool:
 
 def _described(folder: str, content: Any) -> list[Case]:
     if is_nnunet(content):
-        return _nnunet_cases(folder, str(content["file_ending"]), len(content.get("channel_names") or ()))
+        names = content.get("channel_names")
+        return _nnunet_cases(folder, str(content["file_ending"]), len(names) if isinstance(names, dict | list) else 1)
     cases = cases_of_list(list(json_rows(content)), folder)
     # People delete imagesTs, which they have no labels for, and move datasets whose list has absolute paths.
     return [case for case in cases if any(os.path.isdir(os.path.dirname(item.path) or ".") for item in case.members)]

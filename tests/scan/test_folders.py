@@ -97,3 +97,11 @@ def test_no_images_is_an_error(tmp_path):
     for source, words in ((tmp_path, "no images"), (tmp_path / "gone", "not exist"), (tmp_path / "a.nii", "not exist")):
         with pytest.raises(NanGuardError, match=words):
             scan_dataset(source)
+
+
+@pytest.mark.parametrize("channels", ["2", '"CT"'])
+def test_channel_names_that_are_no_collection_count_as_one_channel(tmp_path, channels):
+    nifti(tmp_path / "imagesTr/a_0000.nii")
+    nifti(tmp_path / "labelsTr/a.nii")
+    (tmp_path / "dataset.json").write_text(f'{{"file_ending": ".nii", "channel_names": {channels}}}')
+    assert scan_dataset(tmp_path, workers=0).findings == ()
