@@ -43,6 +43,13 @@ def take_apart(source: Any) -> tuple[Any, list[Any]]:
     return (list(source) if isinstance(source, Sequence) else source), []
 
 
+def is_guarded(source: Any) -> bool:
+    """Whether a `GuardedDataset` would draw again when a check of this source fails."""
+    while isinstance(source, torch.utils.data.DataLoader | torch.utils.data.Subset):
+        source = source.dataset
+    return isinstance(source, GuardedDataset)
+
+
 def _has_items(source: Any) -> bool:
     return hasattr(source, "__len__") and hasattr(source, "__getitem__") and not isinstance(source, Mapping)
 

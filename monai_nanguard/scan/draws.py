@@ -131,9 +131,10 @@ class Draws:
         return finding
 
     def _as_part(self, key: str | None) -> list[TraceEvent]:
-        """How the story of a concatenation ended, if this key's values went into one."""
+        """How the story ended, if this key's values went into a concatenation or live on only under another key."""
         for story in self._stories.values():
-            if key and any(event.source == key and event.transform == "ConcatItemsd" for event in story):
+            movers = {event.transform for event in story if key and event.source == key}
+            if "ConcatItemsd" in movers or (movers and key not in self._loaded):
                 return story[-1:]
         return []
 

@@ -16,7 +16,7 @@ from monai.data.utils import set_rnd
 from monai.transforms import Compose, Transform
 from monai.transforms.traits import RandomizableTrait
 
-from monai_nanguard.errors import NanGuardError
+from monai_nanguard.errors import BadVolumeError, NanGuardError
 from monai_nanguard.scan.cases import Case, Harvest, case_name
 from monai_nanguard.scan.checks import check_case
 from monai_nanguard.scan.draws import Draws
@@ -34,15 +34,19 @@ class PipelineJob:
         transforms: Applied in turn. They are copied, so the user's random state stays as it was.
         draws: How often to draw the random part.
         max_voxels: The size limit for files.
+        guarded: Whether training draws again when a check refuses a crop.
     """
 
-    def __init__(self, cases: Sequence[Case], items: Any, transforms: list[Any], draws: int, max_voxels: int) -> None:
+    def __init__(
+        self, cases: Sequence[Case], items: Any, transforms: list[Any], draws: int, max_voxels: int, guarded: bool
+    ) -> None:
         self.cases, self.items, self.draws, self.max_voxels = cases, items, draws, max_voxels
         composes = [_untraced(transform) for transform in transforms]
         with suppress(Exception):  # One may hold an open file or a lock.
             composes = deepcopy(composes)
         self.compose = composes[0] if len(composes) == 1 else Compose(composes)
         self.opaque = not isinstance(items, list)
+        self.guarded = guarded
         self._home = os.getpid()
 
     def __call__(self, number: int) -> Harvest:
@@ -54,6 +58,8 @@ class PipelineJob:
         with self._seeded(number), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             for trace in self._traces(number, draws):
+                if self.guarded and _refused_a_blank_crop(trace):
+                    trace = Trace([], trace.events)
                 draws.add(trace)
                 if trace.error:
                     _raise_unless_the_case_is_at_fault(trace.error, harvest)
@@ -133,6 +139,13 @@ def _keyed(item: Any) -> Any:
     if not isinstance(item, tuple):
         return item
     return {("image", "label")[index] if index < 2 else f"label {index}": part for index, part in enumerate(item)}
+
+
+def _refused_a_blank_crop(trace: Trace) -> bool:
+    error: BaseException | None = trace.error
+    while error and not isinstance(error, BadVolumeError):
+        error = error.__cause__
+    return bool(error) and any(event.kind == "blanked" and event.cropped for events in trace.events for event in events)
 
 
 def _raise_unless_the_case_is_at_fault(error: BaseException | None, harvest: Harvest) -> None:

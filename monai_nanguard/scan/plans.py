@@ -54,10 +54,11 @@ def make_plan(
     cases = [*cases, *(case._replace(files_only=True) for case in others)]
     if not transforms and isinstance(items, list) and not any(map(_has_arrays, items)):
         return Plan(FileJob(cases, max_voxels), cases)
+    from monai_nanguard.scan.datasets import is_guarded
     from monai_nanguard.scan.pipeline import PipelineJob
 
     drawn = bool(transforms) or not isinstance(items, list)
-    return Plan(PipelineJob(cases, items, transforms, draws, max_voxels), cases, draws * drawn)
+    return Plan(PipelineJob(cases, items, transforms, draws, max_voxels, is_guarded(source)), cases, draws * drawn)
 
 
 def _has_arrays(item: Any) -> bool:

@@ -211,3 +211,18 @@ def test_a_nan_that_an_array_pipeline_fills_is_a_note(tmp_path):
 def test_a_transform_that_raises_on_a_readable_file_is_suspected_first(tmp_path):
     (finding,) = scan([case(tmp_path, "a")], T.Resized(KEYS, (4, 4))).findings
     assert finding.transform == "Resized" and "arguments" in finding.advice
+
+
+def test_a_nan_that_is_filled_under_another_key_is_a_note_only_if_the_first_is_dropped(tmp_path):
+    items, steps = [case(tmp_path, "a", spoiled())], [T.CopyItemsd("image", names="x"), FillNonFinited("x")]
+    assert found(scan(items, *steps)) == [("a.nii", "nan", "error")]
+    assert found(scan(items, *steps, T.DeleteItemsd("image"))) == [("a.nii", "nan", "note")]
+
+
+def test_blank_crops_that_a_guarded_dataset_draws_again_are_a_note(tmp_path):
+    image = noise()
+    image[2:] = 0
+    dataset = Dataset([case(tmp_path, "a", image)], loading(T.RandSpatialCropd(KEYS, 4), CheckVolumed(KEYS)))
+    assert not scan_dataset(dataset, workers=0, draws=20).ok
+    result = scan_dataset(DataLoader(GuardedDataset(dataset)), workers=0, draws=20)
+    assert found(result) == [("a.nii", "blank", "note")] and "of 20 crops" in result.findings[0].message
