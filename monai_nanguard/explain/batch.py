@@ -101,12 +101,10 @@ class Batch:
         # A trace knows which of a case's several files was bad, and outlasts the metadata in a persistent cache.
         for index, story in self.traces().items():
             file, separator, _ = story.partition(f", key {field.key!r}: ") if field else ("", "", "")
-            if separator and ", key '" not in file and not file.startswith("key '"):
-                _fill(names, index, file)
+            if separator:  # Sentences about other keys may come first.
+                _fill(names, index, file.rpartition(". ")[2] if "key '" in file else file)
         for candidate in [*([field] if field else []), *self.with_role("input"), *self.fields]:
-            meta = getattr(self._originals[candidate.path], "meta", None)
-            if isinstance(meta, Mapping):
-                _fill(names, candidate.first, meta.get("filename_or_obj"))
+            _fill(names, candidate.first, self._metadata(candidate).get("filename_or_obj"))
         for first, mapping in self._mappings():
             keys = [f"{field.key}_meta_dict"] if field else []
             for key in [*keys, *(key for key in mapping if str(key).endswith("_meta_dict"))]:
@@ -125,7 +123,13 @@ class Batch:
         stories: list[str | None] = [None] * self.size
         for first, mapping in self._mappings():
             _fill(stories, first, mapping.get(TRACE_KEY))
+        for field in self.fields:  # An array pipeline has only the metadata to write to.
+            _fill(stories, field.first, self._metadata(field).get(TRACE_KEY))
         return {index: story for index, story in enumerate(stories) if story}
+
+    def _metadata(self, field: Field) -> Mapping[str, Any]:
+        meta = getattr(self._originals[field.path], "meta", None)
+        return meta if isinstance(meta, Mapping) else {}
 
     def _mappings(self) -> list[tuple[int, Mapping[Any, Any]]]:
         if self._samples:

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import torch
 from monai.data import MetaTensor, list_data_collate
-from monai.transforms import Compose, Lambdad, LoadImaged, NormalizeIntensityd
+from monai.transforms import Compose, ConcatItemsd, Lambda, Lambdad, LoadImaged, NormalizeIntensityd, SelectItemsd
 
 from monai_nanguard import StepGuard, trace_transforms
 from monai_nanguard.explain.traits import measure
@@ -119,3 +119,19 @@ def test_an_incident_quotes_the_trace_of_the_guilty_sample():
     assert [(sample.index, sample.name) for sample in incident.samples] == [(1, "b")]
     (story,) = incident.evidence["traces"]
     assert "Lambdad" in story and "Lambdad" in str(incident)
+
+
+def test_the_trace_of_an_array_pipeline_is_quoted_too():
+    traced, guard = trace_transforms(Compose([Lambda(torch.log)]), action="flag"), StepGuard()
+    guard(lambda image: image.sum())(list_data_collate([traced(case["image"]) for case in cases()]))
+    (story,) = guard.incidents[0].evidence["traces"]
+    assert story.startswith("b: ") and "Lambda (position 0) made 16 NaN" in story
+
+
+def test_after_a_concatenation_the_bad_part_is_named():
+    first, second, _ = (case["image"] for case in cases())
+    pipeline = Compose([ConcatItemsd(["t1", "t2"], "image"), SelectItemsd("image")])
+    sample = trace_transforms(pipeline, action="flag")({"t1": first, "t2": second.log()})
+    guard = StepGuard()
+    guard(lambda batch: batch["image"].sum())(list_data_collate([sample]))
+    assert guard.incidents[0].samples[0].name == "b"
