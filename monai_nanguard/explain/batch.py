@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from monai_nanguard.incidents.records import TRACE_KEY
 from monai_nanguard.tensors.nests import Path, leaves, plain, spell
 
 _INPUT_KEYS = ("image", "img", "input")
@@ -19,7 +20,6 @@ _TARGET_KEYS = ("label", "seg", "mask", "box", "target", "gt")
 _NAME_KEYS = ("filename_or_obj", "filename", "file", "path", "name", "case", "case_id", "subject", "subject_id", "id")
 _MOST_FIELDS = 4096
 _MOST_IN_GOOD_STEPS = 128
-TRACE_KEY = "nanguard_trace"
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from monai_nanguard.explain import advice
 from monai_nanguard.explain.batch import Batch, Field
 from monai_nanguard.explain.case import Case, Diagnosis, RuinousUpdate
 from monai_nanguard.explain.experiments import Experiments, Rerun
-from monai_nanguard.explain.precision import HALF
 from monai_nanguard.explain.provenance import Culprit
 from monai_nanguard.explain.sandbox import memory_of
 from monai_nanguard.incidents.records import Origin, Sample, some
+from monai_nanguard.tensors.fused import HALF
 from monai_nanguard.tensors.values import count_non_finite
 
 

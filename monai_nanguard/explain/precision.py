@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from monai_nanguard.patching import patched
+from monai_nanguard.tensors.fused import HALF
 from monai_nanguard.tensors.nests import map_leaves
 
-HALF = (torch.float16, torch.bfloat16)
 _DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu")
 
 

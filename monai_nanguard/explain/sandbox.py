@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from monai_nanguard.tensors.fused import stored_values
+from monai_nanguard.tensors.fused import HALF, stored_values
 
 
 class WouldCommunicate(BaseException):
@@ -61,7 +61,7 @@ class Sandbox(TorchDispatchMode):
             if not op.is_view and not written:
                 inputs = {memory_of(tensor) for tensor in tensors_in(args) if tensor.layout == torch.strided}
                 for tensor in tensors_in(result):
-                    if tensor.dtype in (torch.float16, torch.bfloat16):
+                    if tensor.dtype in HALF:
                         self.half_dtypes.add(tensor.dtype)
                     # Under inference mode, operators such as `to` may hand their argument back.
                     if tensor.layout == torch.strided and memory_of(tensor) not in inputs:

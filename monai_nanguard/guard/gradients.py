@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from monai_nanguard.tensors.fused import Probe, confirmed
+from monai_nanguard.tensors.fused import Probe, confirmed, stored_values
 
 # Beyond this, Adam's second moment overflows float32 and stays Inf.
 LARGEST_NORM = 1.8e19
@@ -44,9 +44,7 @@ class Gradients:
         return [p for p, gradient in zip(self._parameters, self._gradients, strict=True) if id(gradient) in bad]
 
     def largest(self) -> float:
-        return max(
-            float((g.coalesce().values() if g.is_sparse else g).abs().max()) for g in self._gradients if g.numel()
-        )
+        return max(float(stored_values(gradient).abs().max()) for gradient in self._gradients if gradient.numel())
 
     @torch.no_grad()
     def repaired(self) -> Gradients:

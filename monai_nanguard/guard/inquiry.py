@@ -13,7 +13,6 @@ from monai_nanguard.explain.cause import unreplayed
 from monai_nanguard.explain.environment import environment
 from monai_nanguard.explain.experiments import last_line
 from monai_nanguard.explain.investigator import Investigator
-from monai_nanguard.explain.precision import HALF
 from monai_nanguard.explain.saved_batch import batch_record
 from monai_nanguard.explain.traits import Traits, measure
 from monai_nanguard.explain.trend import Trend
@@ -26,6 +25,7 @@ from monai_nanguard.guard.step import Step, Verdict
 from monai_nanguard.incidents.files import strict
 from monai_nanguard.incidents.records import Incident
 from monai_nanguard.logs import logger
+from monai_nanguard.tensors.fused import HALF
 
 _BATCHES_SAVED = 3
 _FILES_NAMED = 32

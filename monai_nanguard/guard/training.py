@@ -62,7 +62,7 @@ class Training:
         self._stop_request: tuple[str, Incident] | None = None
         self._scene: Scene
         self._is_prepared = False
-        self._announced = ""
+        self._announced: str | None = None
 
     def look_again(self) -> None:
         """Search afresh before the next step, which works with other objects."""
@@ -78,11 +78,10 @@ class Training:
             self._scene.windows.release()
             self._trend = Trend()
         self._scene, self._rollback = Scene(options, parts, ranks, self._search), Rollback(options, parts)
-        if (ranks.size == 1 or own_rank() == 0) and (
-            not self._is_prepared or messages.described(parts) != self._announced
-        ):
+        words = messages.described(parts)
+        if words != self._announced and (ranks.size == 1 or own_rank() == 0):
             messages.announce(parts, options.policy, ranks.size)
-        self._is_prepared, self._announced = True, messages.described(parts)
+        self._is_prepared, self._announced = True, words
 
     @property
     def is_alone(self) -> bool:

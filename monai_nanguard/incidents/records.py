@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from monai_nanguard.logs import printable
 
+TRACE_KEY = "nanguard_trace"  # Where a traced pipeline leaves the story that an incident quotes.
 _ACTION_WORDS = {"rolled_back": "rolled back", "voided": "validation voided"}
 
 

@@ -15,7 +15,7 @@ from monai_nanguard.tensors.memory import can_be_non_finite
 from monai_nanguard.tensors.values import count_non_finite
 
 _WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
-_HALF = (torch.float16, torch.bfloat16)
+HALF = (torch.float16, torch.bfloat16)
 
 
 def stored_values(tensor: Tensor) -> Tensor:
@@ -67,9 +67,9 @@ class Probe:
             dense: list[Any] = [t if t.layout is torch.strided else stored_values(t) for t in tensors]
             for (_, dtype), (_, places) in _group_tensors_by_device_and_dtype([dense], with_indices=True).items():
                 group = [dense[place] for place in places]
-                if dtype not in _WIDE and dtype not in _HALF:
+                if dtype not in _WIDE and dtype not in HALF:
                     group = [tensor.float() for tensor in group]
-                norms = torch._foreach_norm(group, 2, dtype=torch.float32 if dtype in _HALF else None)
+                norms = torch._foreach_norm(group, 2, dtype=torch.float32 if dtype in HALF else None)
                 self._queue(torch.stack(norms), numbers, places)
         return numbers
 

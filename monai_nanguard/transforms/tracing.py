@@ -12,13 +12,13 @@ from monai.data import MetaTensor
 from monai.transforms import Compose
 
 from monai_nanguard.errors import ArgumentTypeError, BadVolumeError
+from monai_nanguard.incidents.records import TRACE_KEY
 from monai_nanguard.logs import logger
 from monai_nanguard.transforms import arguments, volumes
 from monai_nanguard.transforms.trace_events import TraceEvent, advice, story, unmended
 from monai_nanguard.transforms.trace_steps import Wrapper, actor_for, is_stock_container, watched
 from monai_nanguard.transforms.trace_watch import Thread, Watch, samples_in
 
-TRACE_KEY = "nanguard_trace"
 # Caching datasets run a pipeline in two calls. Between them, and only there, the history travels under this key.
 _CACHED_KEY = "nanguard_trace_cached"
 
