@@ -3,9 +3,10 @@ PYTHON ?= python3
 EXTRAS_demo = demo
 EXTRAS_test = dev
 EXTRAS_bench = bench,demo
-OLDEST_IGNITE = $(shell sed -n 's/.*pytorch-ignite>=\([0-9.]*\),.*/\1/p' setup.cfg)
+# The lower bounds in setup.cfg. The oldest MONAI needs NumPy 1, and so a nibabel and a SciPy of that time.
+OLDEST = $(shell sed -nE 's/^ +(monai|pytorch-ignite|numpy|nibabel|scipy)>=([0-9.]+).*/\1==\2/p' setup.cfg)
 
-.PHONY: demo test test-oldest-ignite lint bench chromium
+.PHONY: demo test test-device test-gpu test-oldest soak lint bench chromium
 .PRECIOUS: .venv-%/ready
 
 demo: .venv-demo/ready
@@ -14,9 +15,20 @@ demo: .venv-demo/ready
 test: .venv-test/ready chromium
 	.venv-test/bin/pytest -n 2 --dist loadfile $(ARGS)
 
-test-oldest-ignite: .venv-test/ready
-	.venv-test/bin/pip install --quiet --no-deps --upgrade --target .venv-test/oldest pytorch-ignite==$(OLDEST_IGNITE)
-	PYTHONPATH=$(CURDIR)/.venv-test/oldest .venv-test/bin/pytest -n 2 tests/handlers
+# A run of its own, since the stand-in accelerator changes `torch.accelerator` for the whole process.
+test-device: .venv-test/ready
+	.venv-test/bin/pytest -n 2 --dist loadfile --device=standin $(ARGS)
+
+test-gpu: .venv-test/ready
+	.venv-test/bin/pytest --device=cuda $(ARGS)
+
+soak: .venv-test/ready
+	.venv-test/bin/python -m tests.soak $(ARGS)
+
+# With torch 2.6 or later, the PersistentDataset of MONAI 1.4 can read its own cache only with this variable.
+test-oldest: .venv-test/oldest/ready
+	TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1 PYTHONPATH=$(CURDIR)/.venv-test/oldest .venv-test/bin/pytest \
+		-n 2 --dist loadfile tests/handlers tests/transforms tests/data tests/bundle $(ARGS)
 
 lint: .venv-test/ready
 	.venv-test/bin/ruff check .
@@ -31,6 +43,12 @@ chromium:
 	@{ command -v chromium || command -v chromium-browser || command -v google-chrome; } > /dev/null \
 	|| { [ "$$(id -u)" = 0 ] && command -v apt-get > /dev/null && apt-get update && apt-get install -y chromium; } \
 	|| echo "The tests of the HTML pages need Chromium: sudo apt-get install chromium"
+
+# Only the packages that differ. They go in front of those of the test environment.
+.venv-test/oldest/ready: .venv-test/ready
+	rm -rf $(@D)
+	.venv-test/bin/pip install --quiet --no-deps --target $(@D) $(OLDEST)
+	touch $@
 
 .venv-%/ready: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv-$*

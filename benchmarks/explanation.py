@@ -1,6 +1,8 @@
-"""The time of a bad step with its explanation, in healthy steps."""
+"""The time of a bad step with its explanation and that of `save_state`, in healthy steps."""
 
 import itertools
+import tempfile
+from functools import partial
 
 import torch
 
@@ -50,15 +52,21 @@ def run(quick):
             cost, cause = measure(workload, *FAULTS[name], rounds=1 if quick else 3)
         rows[name] += [cost, f"`{cause}`"]
         worst = max(worst, cost.median)
-    note = f"Target of at most {TARGET} steps: {verdict(worst <= TARGET)}."
+    with quietly():
+        unet, vit = (
+            save_state(make(quick), rounds=2 if quick else 15) for make in (trainers.unet, trainers.transformer)
+        )
+    note = (
+        f"Target of at most {TARGET} steps: {verdict(worst <= TARGET)}. With `save_state=True`, a healthy guarded step "
+        f"takes {unet} as long on the UNet, and {vit} on the ViT."
+    )
     yield table("One explained step, in healthy steps", ("Fault", "UNet", "Cause", "ViT", "Cause"), rows.values(), note)
 
 
-def measure(workload, spoil, term, rounds):
+def make_step(workload, term=lambda image, pred: 0):
     torch.manual_seed(0)
     network = workload.network().to(DEVICE)
     optimizer = torch.optim.Adam(network.parameters(), 1e-4)
-    guards = []
 
     def step(batch):
         optimizer.zero_grad()
@@ -68,6 +76,28 @@ def measure(workload, spoil, term, rounds):
         optimizer.step()
         wait_for_device()
         return loss.detach()
+
+    return step, network, optimizer
+
+
+def save_state(workload, rounds):
+    """The time of a healthy step that copies its state first, in guarded steps that do not."""
+    step, network, optimizer = make_step(workload)
+    with tempfile.TemporaryDirectory() as folder:
+        guards = {
+            on: StepGuard(network=network, optimizer=optimizer, output_dir=folder, save_state=on)
+            for on in (True, False)
+        }
+        jobs = {on: partial(guard(step), workload.batch) for on, guard in guards.items()}
+        in_turn(jobs, 2)
+        times = in_turn(jobs, rounds)
+        del guards, jobs  # They write their history now, while the folder is there.
+    return ratio(times[True], times[False])
+
+
+def measure(workload, spoil, term, rounds):
+    step, network, optimizer = make_step(workload, term)
+    guards = []
 
     # A new guard for each round, since a guard stops replaying a fault that it has explained several times.
     def warmed_up():

@@ -11,7 +11,18 @@ import torch
 from benchmarks.tables import table
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-PACKAGES = ("torch", "monai", "pytorch-ignite", "numpy", "nibabel", "stabilityguard", "sherlorch")
+PACKAGES = (
+    "torch",
+    "monai",
+    "pytorch-ignite",
+    "numpy",
+    "nibabel",
+    "stabilityguard",
+    "sherlorch",
+    "arc-training",
+    "zclip",
+    "lightning",
+)
 
 
 def wait_for_device():

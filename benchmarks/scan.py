@@ -1,4 +1,4 @@
-"""The scan beside only reading the files, and how it grows with their number."""
+"""The scan beside a plain script, and how it grows with their number."""
 
 import multiprocessing
 import os
@@ -19,16 +19,18 @@ from benchmarks.timing import in_turn, milliseconds, ratio
 from monai_nanguard import scan_dataset
 from monai_nanguard.scan.workers import FORKS, usable_cores
 
-TARGET = 1.1
+TARGET = 1.0
 READING, SCAN = "only reading, with nibabel", "`scan_dataset`"
+SCRIPT = "`get_fdata` and `np.isfinite`, on as many workers"
 LINEAR, FLAT = 1.1, 1.1  # How much the time per file and the peak memory may grow with ten times the files.
 
 
 def write_volumes(folder, count, shape, dtype):
-    """A noisy body in constant air, which compresses about as a CT does."""
+    """A noisy body in constant air, which compresses about as a CT does. In `uint8`, it is a label of nested shells."""
     folder.mkdir()
-    inside = sum(axis**2 for axis in np.meshgrid(*(np.linspace(-1, 1, n) for n in shape), sparse=True)) < 1
-    voxels = np.where(inside, np.random.default_rng(0).normal(40, 30, shape), -1000).astype(dtype)
+    depth = 1 - sum(axis**2 for axis in np.meshgrid(*(np.linspace(-1, 1, n) for n in shape), sparse=True))
+    image = np.where(depth > 0, np.random.default_rng(0).normal(40, 30, shape), -1000)
+    voxels = (depth.clip(0) * 5 if dtype == "uint8" else image).astype(dtype)
     first = folder / "case_0.nii.gz"
     nibabel.save(nibabel.Nifti1Image(voxels, np.eye(4)), first)
     for number in range(1, count):
@@ -59,7 +61,7 @@ def compare(folder, workers, rounds):
     jobs = {
         READING: partial(in_pool, read, folder, workers),
         SCAN: partial(scan, folder, workers),
-        "`get_fdata` and `np.isfinite`, on as many workers": partial(in_pool, read_and_check, folder, workers),
+        SCRIPT: partial(in_pool, read_and_check, folder, workers),
     }
     jobs[SCAN]()
     return in_turn(jobs, rounds)
@@ -86,16 +88,24 @@ def run(quick):
     count, shape, small, rounds = (4, (8, 8, 8), (8, 8, 8), 1) if quick else (200, (128, 128, 64), (64, 64, 48), 7)
     workers = min(usable_cores(), 2 if quick else 8)
     rows = []
-    for dtype in ("float32", "int16"):
+    for dtype in ("float32", "int16", "uint8"):
         with TemporaryDirectory() as root, fresh_process() as pool:
-            folder = write_volumes(Path(root, "images"), count, shape, dtype)
+            folder = write_volumes(Path(root, "labels" if dtype == "uint8" else "images"), count, shape, dtype)
             times = pool.submit(compare, folder, workers, rounds).result()
         for name in times:
-            against = ratio(times[name], times[READING])
+            against = ratio(times[name], times[SCRIPT])
             goal = f"{TARGET}×: {verdict(against.median <= TARGET)}" if name == SCAN else ""
-            rows.append((dtype, name, milliseconds(times[name]), "" if name == READING else against, goal))
+            rows.append(
+                (
+                    dtype + " labels" * (dtype == "uint8"),
+                    name,
+                    milliseconds(times[name]),
+                    "" if name == SCRIPT else against,
+                    goal,
+                )
+            )
     title = f"Scan of {count} `.nii.gz` volumes of {'×'.join(map(str, shape))} on {workers} workers"
-    yield table(title, ("Voxels", "Work", "ms", "Against only reading", "Target"), rows)
+    yield table(title, ("Voxels", "Work", "ms", "Against the script", "Target"), rows)
     yield growth(count, small, workers, min(rounds, 3))
 
 

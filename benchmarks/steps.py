@@ -10,44 +10,50 @@ from benchmarks.timing import in_turn, milliseconds, ratio
 from benchmarks.trainers import ANOMALY, NO_GUARD, OURS, STABILITYGUARD, TOOLS, Trainer
 from monai_nanguard.guard.snapshots import Snapshots
 
-TARGET = 0.02
+TARGET, VIT_TARGET = 0.01, 0.025
+FINITE_TARGET = 0.005
+IGNORING, FINITE = '`NanGuard(finite_faults="ignore")`', "looking for finite faults, within `NanGuard()`"
 CONTROL = "no guard again, as a control"
 # These two also work inside the backward pass, so their own time cannot be told from the network's.
 INSEPARABLE = (ANOMALY, STABILITYGUARD)
 
 
 def run(quick):
-    yield measure(trainers.unet(quick), quick, TARGET)
-    yield measure(trainers.transformer(quick), quick)
+    yield measure(trainers.unet(quick), quick, TARGET, FINITE_TARGET)
+    yield measure(trainers.transformer(quick), quick, VIT_TARGET)
 
 
-def measure(workload, quick, target=None):
+def measure(workload, quick, target=None, finite_target=None):
     # 100 steps hold one snapshot, as any 100 steps of a long run do.
     rounds, few = (3, 2) if quick else (100, 15)
     with TemporaryDirectory() as log_dir, quietly():
         runs = {tool: Trainer(workload, tool, log_dir) for tool in (NO_GUARD, CONTROL, *TOOLS)}
+        runs[IGNORING] = Trainer(workload, OURS, finite_faults="ignore")
         in_turn(runs, 2)
         for trainer in runs.values():
             trainer.work.seconds = trainer.whole.seconds = 0.0
         with patch.object(Snapshots, "take", autospec=True, side_effect=Snapshots.take) as snapshots:
             times = in_turn(runs, few)
-            for tool, more in in_turn({tool: runs[tool] for tool in (NO_GUARD, OURS)}, rounds - few).items():
+            for tool, more in in_turn({tool: runs[tool] for tool in (NO_GUARD, OURS, IGNORING)}, rounds - few).items():
                 times[tool] += more
         shares = {tool: own_share(trainer) for tool, trainer in runs.items()}
         for trainer in runs.values():
             trainer.close()
-    if runs[OURS].guard.incidents:
-        raise RuntimeError(f"The steps are meant to be healthy: {runs[OURS].guard.incidents[0]}")
+    if said := [*runs[OURS].guard.incidents, *runs[OURS].guard.alerts]:
+        raise RuntimeError(f"The steps are meant to be healthy: {said[0]}")
 
     rows = []
     for tool in (*TOOLS, CONTROL):
         paired = ratio(times[tool], times[NO_GUARD][: len(times[tool])])
         own = shares[tool] - shares[NO_GUARD]
-        goal = f"at most {target:.0%}: {verdict(own <= target)}" if target and tool == OURS else ""
+        goal = f"at most {target:.1%}: {verdict(own <= target)}" if target and tool == OURS else ""
         rows.append((tool, len(times[tool]), paired.as_overhead(), "" if tool in INSEPARABLE else f"{own:+.2%}", goal))
+    own = shares[OURS] - shares[IGNORING]
+    goal = f"at most {finite_target:.1%}: {verdict(own <= finite_target)}" if finite_target else ""
+    rows.insert(1, (FINITE, len(times[OURS]), ratio(times[OURS], times[IGNORING]).as_overhead(), f"{own:+.2%}", goal))
     note = (
         f"An unguarded step takes {milliseconds(times[NO_GUARD])} ms and trains {runs[NO_GUARD].tensors()} parameter "
-        f"tensors. Snapshots within the guard's timed steps: {snapshots.call_count}."
+        f"tensors. Snapshots within the guard's timed steps: {snapshots.call_count // 2}."
     )
     return table(f"Healthy steps: {workload.name}", ("Tool", "Steps", "Whole step", "Own time", "Target"), rows, note)
 

@@ -1,6 +1,10 @@
 """Markdown tables, ready to be pasted into the docs."""
 
 
+class Long(str):
+    """A table that is only written to the file of all tables, and not printed."""
+
+
 def table(title, header, rows, note=""):
     lines = [header, ["---"] * len(header), *rows]
     body = "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)

@@ -14,13 +14,13 @@ from monai.networks.nets import UNet, ViT
 from torch import nn
 
 from benchmarks.machine import DEVICE, wait_for_device
-from benchmarks.peers import guarded_optimizer
+from benchmarks.peers import ACTING, RIVAL, guarded_optimizer, keep_buffers_finite
 from monai_nanguard import NanGuard
 
 NO_GUARD, OURS = "no guard", "`NanGuard()`"
 TERMINATE, LOOP = "`TerminateOnNan`", "per-parameter `isfinite` loop"
 ANOMALY, STABILITYGUARD = "`detect_anomaly`", "stabilityguard"
-TOOLS = (OURS, TERMINATE, LOOP, ANOMALY, STABILITYGUARD)
+TOOLS = (OURS, ACTING, TERMINATE, LOOP, RIVAL, ANOMALY, STABILITYGUARD)
 
 
 class Workload(NamedTuple):
@@ -97,19 +97,27 @@ class Trainer:
         optimizer.stopwatch = work = self.work
         if tool == STABILITYGUARD:
             optimizer = guarded_optimizer(optimizer, network, log_dir)
+        scaler = torch.amp.GradScaler(DEVICE.type) if tool == RIVAL else None
 
         def step(engine, batch):
             with work.running(), torch.autograd.detect_anomaly() if tool == ANOMALY else nullcontext():
                 optimizer.zero_grad()
                 pred = network(batch["image"])
                 loss = workload.loss(pred, batch["label"])
-                loss.backward()
-            if tool != LOOP or all(p.grad.isfinite().all() for p in network.parameters() if p.grad is not None):
+                (scaler.scale(loss) if scaler else loss).backward()
+            if scaler:
+                scaler.step(optimizer)
+                scaler.update()
+            elif tool != LOOP or all(p.grad.isfinite().all() for p in network.parameters() if p.grad is not None):
                 optimizer.step()
             return {"pred": pred.detach(), "loss": loss.detach()}
 
         self.engine = Engine(step)
-        self.guard = NanGuard(**options).attach(self.engine) if tool == OURS else None
+        if tool == ACTING:
+            options["finite_faults"] = "act"
+        self.guard = NanGuard(**options).attach(self.engine) if tool in (OURS, ACTING) else None
+        if tool == RIVAL:
+            keep_buffers_finite(self.engine, [network])
         if tool == TERMINATE:
             self.engine.add_event_handler(Events.ITERATION_COMPLETED, TerminateOnNan(lambda output: output["loss"]))
         self.engine.add_event_handler(Events.ITERATION_COMPLETED, self.engine.interrupt)

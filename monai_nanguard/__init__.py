@@ -7,12 +7,15 @@ if _TYPE_CHECKING:
     from monai_nanguard.bundle.workflow import GuardedWorkflow
     from monai_nanguard.data.guarded_dataset import GuardedDataset
     from monai_nanguard.errors import BadVolumeError, NanGuardError, TrainingStopped
-    from monai_nanguard.guard.step_guard import StepGuard
     from monai_nanguard.handlers.events import NanGuardEvents
     from monai_nanguard.handlers.nan_guard import NanGuard, SafeTerminateOnNan
     from monai_nanguard.handlers.safe_writer import SafeWriter
     from monai_nanguard.handlers.score import finite_score
     from monai_nanguard.incidents.records import Incident
+    from monai_nanguard.inferers.guarded_inferer import GuardedInferer
+    from monai_nanguard.loops.reproduce import replay_incident
+    from monai_nanguard.loops.step_guard import StepGuard
+    from monai_nanguard.loops.unedited import guard_training
     from monai_nanguard.scan.api import scan_dataset
     from monai_nanguard.scan.result import ScanResult
     from monai_nanguard.transforms.check_volume import CheckVolume, CheckVolumeD, CheckVolumed, CheckVolumeDict
@@ -48,6 +51,7 @@ __all__ = [
     "FlagZeroInputDict",
     "FlagZeroInputd",
     "GuardedDataset",
+    "GuardedInferer",
     "GuardedWorkflow",
     "Incident",
     "NanGuard",
@@ -60,6 +64,8 @@ __all__ = [
     "TrainingStopped",
     "VolumeStatsd",
     "finite_score",
+    "guard_training",
+    "replay_incident",
     "scan_dataset",
     "trace_transforms",
 ]
@@ -69,12 +75,15 @@ _HOMES = {
     "bundle.workflow": ("GuardedWorkflow",),
     "data.guarded_dataset": ("GuardedDataset",),
     "errors": ("BadVolumeError", "NanGuardError", "TrainingStopped"),
-    "guard.step_guard": ("StepGuard",),
     "handlers.events": ("NanGuardEvents",),
     "handlers.nan_guard": ("NanGuard", "SafeTerminateOnNan"),
     "handlers.safe_writer": ("SafeWriter",),
     "handlers.score": ("finite_score",),
     "incidents.records": ("Incident",),
+    "inferers.guarded_inferer": ("GuardedInferer",),
+    "loops.reproduce": ("replay_incident",),
+    "loops.step_guard": ("StepGuard",),
+    "loops.unedited": ("guard_training",),
     "scan.api": ("scan_dataset",),
     "scan.result": ("ScanResult",),
     "transforms.check_volume": ("CheckVolume", "CheckVolumeD", "CheckVolumed", "CheckVolumeDict"),

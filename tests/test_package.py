@@ -12,15 +12,17 @@ LAYERS = [
     {"__init__", "__main__"},
     {"cli", "demo"},
     {"bundle"},
-    {"report"},
+    {"report", "checkpoints"},
     {"scan"},
+    {"loops"},
     {"handlers"},
-    {"lightning"},
+    {"lightning", "inferers"},
     {"guard"},
     {"explain"},
     {"transforms", "data"},
     {"incidents"},
     {"tensors"},
+    {"torch_compat"},
     {"errors", "logs", "patching"},
 ]
 TRANSFORMS = {
@@ -30,6 +32,7 @@ PUBLIC = TRANSFORMS | {
     *("VolumeStatsd", "trace_transforms", "GuardedDataset", "GuardedWorkflow", "scan_dataset", "ScanResult"),
     *("NanGuard", "SafeTerminateOnNan", "StepGuard", "NanGuardEvents", "Incident", "SafeWriter", "finite_score"),
     *("NanGuardError", "BadVolumeError", "TrainingStopped"),
+    *("guard_training", "GuardedInferer", "replay_incident"),
 }
 
 

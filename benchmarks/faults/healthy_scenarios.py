@@ -38,3 +38,8 @@ def routine_overflow(job):
 @HEALTHY.add("A rare structure gives one large, valid gradient")
 def rare_structure(job):
     job.bad["label"][0, :, :3] = 30.0
+
+
+@HEALTHY.add("A GAN")
+def gan(job):
+    job.use_gan()

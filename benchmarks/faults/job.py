@@ -53,6 +53,8 @@ class Job:
     Attributes:
         optimizer: Makes the optimizer from the parameters.
         loss: A function of the prediction and the label.
+        objective: If given, the loss as a function of the image and the label, in place of `loss`.
+        has_learned: If given, says whether the network as it is has learned, in place of a test on `held_out`.
         autocast: The dtype of the forward pass, if it is not float32.
         loss_scale: The first scale of the job's own `GradScaler`, if it has one.
         clip: The `max_norm` of the job's own `clip_grad_norm_`.
@@ -69,6 +71,8 @@ class Job:
     held_out: dict = field(default_factory=make_batch)
     optimizer: Callable = adam
     loss: Callable = mse_loss
+    objective: Callable | None = None
+    has_learned: Callable | None = None
     autocast: torch.dtype | None = None
     loss_scale: float | None = None
     clip: float | None = None

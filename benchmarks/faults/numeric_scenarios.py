@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.functional import binary_cross_entropy, cross_entropy
 
 from benchmarks.faults.job import FAULT
-from benchmarks.faults.scenario import Scenarios
+from benchmarks.faults.scenario import IMAGE, Scenarios
 
 SCENARIOS = Scenarios()
 DIV = r"\bdiv\b|truediv|DivBackward|label\.sum\(\)"
@@ -131,7 +131,7 @@ def huge_gradient(job):
     job.batches[0]["label"].zero_()  # Early, since the harm is that the weights never move again.
 
 
-@SCENARIOS.add("AMP: an unscaled volume overflows float16", r"\bstem\b|conv3d|(?i:convolution)|_to_copy|batch\[")
+@SCENARIOS.add("AMP: an unscaled volume overflows float16", rf"\bstem\b|conv3d|(?i:convolution)|_to_copy|{IMAGE}")
 def half_overflow(job):
     job.use_amp()
     job.bad["image"][0] *= 1e5
@@ -148,7 +148,10 @@ def half_epsilon(job):
     empty_label(job)
 
 
-@SCENARIOS.add("AMP: no scaler, and a blank crop's gradient overflows in InstanceNorm", r"middle|blank|NormBackward")
+@SCENARIOS.add(
+    "AMP: no scaler, and a blank crop's gradient overflows in InstanceNorm",
+    rf"middle|{IMAGE}|(?i:instance_?norm)|NormBackward",
+)
 def blank_crop_in_half(job):
     stages = [(nn.Conv3d(8, 8, 1, bias=False), nn.InstanceNorm3d(8, affine=True), nn.LeakyReLU()) for _ in range(4)]
     job.network.middle = nn.Sequential(*(layer for stage in stages for layer in stage)).to(job.bad["image"].device)

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-# An origin is a pattern for the guilty operation, module, tensor or source line, in any tool's spelling.
-BATCH = r"batch\[|batch holds"
-GROWTH = r"divergence|spike"
+# An origin is a pattern of names from the user's code or from torch: the operation, module, tensor, key or source line
+# at fault. Growth has no such name, so there every word that any of the tools has for it counts.
+IMAGE, LABEL = (f"[\"']{key}[\"']" for key in ("image", "label"))  # The key, not a variable of that name.
+GROWTH = r"(?i)diverg|spike|explo|collapse|drift|gr[eo]w|jump|learning.rate|\blr\b"
 
 
 class Scenario(NamedTuple):

@@ -1,13 +1,14 @@
-"""Faults in the weights, the buffers and the optimizer, which skipping a batch does not mend."""
+"""Faults in the weights, the buffers and the optimizer, which skipping a batch does not fix."""
 
 import torch
 from torch import nn
 
 from benchmarks.faults.job import FAULT, adam, make_batch
-from benchmarks.faults.scenario import BATCH, GROWTH, Scenarios
+from benchmarks.faults.scenario import GROWTH, IMAGE, Scenarios
 
 SCENARIOS = Scenarios()
 OPTIMIZER = r"\bAdam\b"
+NORM = r"(?<!gradient )\bnorm\b"
 
 
 def once(job, change):
@@ -44,23 +45,23 @@ def one_huge_step(job):
 
 
 @SCENARIOS.add(
-    "Buffers: a finite 1e21 makes BatchNorm's variance Inf, under a finite loss", rf"{BATCH}|\bnorm\b|batch_norm"
+    "Buffers: a finite 1e21 makes BatchNorm's variance Inf, under a finite loss", rf"{IMAGE}|{NORM}|batch_norm"
 )
 def variance_overflow(job):
     job.bad["image"][0, 0, 0, 0, 0] = 1e21
 
 
-@SCENARIOS.add("Buffers: a handler writes NaN into a running mean", r"running_mean|\bnorm\b")
+@SCENARIOS.add("Buffers: a handler writes NaN into a running mean", rf"running_mean|{NORM}")
 def nan_buffer(job):
     once(job, lambda optimizer: job.network.norm.running_mean.fill_(torch.nan))
 
 
-@SCENARIOS.add("Buffers: a running variance turns negative, so only evaluation is NaN", r"running_var|\bnorm\b")
+@SCENARIOS.add("Buffers: a running variance turns negative, so only evaluation is NaN", rf"running_var|{NORM}")
 def negative_variance(job):
     once(job, lambda optimizer: job.network.norm.running_var.fill_(-1e6))
 
 
-@SCENARIOS.add("GAN: batch size 1, and NaN in the generator's BatchNorm", BATCH)
+@SCENARIOS.add("GAN: batch size 1, and NaN in the generator's BatchNorm", IMAGE)
 def gan_batch_of_one(job):
     job.use_gan()
     job.batches = [make_batch(1) for _ in job.batches]

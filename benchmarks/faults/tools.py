@@ -12,7 +12,7 @@ import torch
 from ignite.engine import Events
 from ignite.handlers import TerminateOnNan
 
-from benchmarks.peers import guarded_optimizer
+from benchmarks.peers import ACTING, RIVAL, guarded_optimizer, keep_buffers_finite
 from monai_nanguard import NanGuard
 
 
@@ -27,6 +27,7 @@ class NoGuard:
 
     name = "no guard"
     loss_scale = None
+    skips_the_scaler = False  # Whether its docs leave `scaler.update()` out of a skipped step.
 
     def __init__(self, folder):
         self.folder = Path(folder)
@@ -45,6 +46,10 @@ class NoGuard:
     def watching(self, network):
         """Is around the forward and the backward pass, and gives a function that is shown their result."""
         yield lambda result: None
+
+    def allows_update(self, network, optimizer, scaler, loss):
+        """Is between the backward pass and the update."""
+        return True
 
     def wants_second_run(self):
         """Whether to run the job again from the start, and judge that run."""
@@ -80,6 +85,15 @@ class Scaler(NoGuard):
 
     name = "`GradScaler`"
     loss_scale = 2.0**16
+
+
+class ScalerAndBuffers(Scaler):
+    """What a careful user writes by hand."""
+
+    name = RIVAL
+
+    def attach(self, trainer, networks, optimizers, scaler):
+        keep_buffers_finite(trainer, networks)
 
 
 class DetectAnomaly(NoGuard):
@@ -157,21 +171,39 @@ class Sherlorch(NoGuard):
 
 class Ours(NoGuard):
     name = "`NanGuard()`"
+    options = {}
 
     def attach(self, trainer, networks, optimizers, scaler):
-        self.guard = NanGuard(network=networks, optimizer=optimizers, scaler=scaler).attach(trainer)
+        self.guard = NanGuard(network=networks, optimizer=optimizers, scaler=scaler, **self.options).attach(trainer)
 
     def attach_to_evaluator(self, evaluator):
         self.guard.attach(evaluator)
 
     def first_report(self):
         """Without the advice, which lists several things to try and could hit the origin by chance."""
-        if not self.guard.incidents:
+        reports = [*self.guard.incidents, *self.guard.alerts]
+        if not reports:
             return []
-        incident = self.guard.incidents[0]
+        incident = min(reports, key=lambda report: report.iteration)
         origin = incident.origin
         where = f"{origin.op} {origin.module} {line_at(origin.source)}" if origin else ""
-        return [f"{incident.cause}: {incident.evidence.get('finding', '')} {where}"]
+        said = " ".join(incident.evidence.get(key, "") for key in ("symptom", "finding"))
+        return [f"{incident.cause}: {said} {where}"]
 
 
-TOOLS = (NoGuard, Terminate, Scaler, DetectAnomaly, StabilityGuardSkip, StabilityGuardRollback, Sherlorch, Ours)
+class OursActing(Ours):
+    name = ACTING
+    options = {"finite_faults": "act"}
+
+
+NAN_TOOLS = (
+    NoGuard,
+    Terminate,
+    Scaler,
+    ScalerAndBuffers,
+    DetectAnomaly,
+    StabilityGuardSkip,
+    StabilityGuardRollback,
+    Sherlorch,
+)
+OUR_TOOLS = (Ours, OursActing)

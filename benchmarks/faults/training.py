@@ -11,7 +11,7 @@ from ignite.handlers import Checkpoint
 from ignite.metrics import MeanSquaredError
 from torch.nn.functional import mse_loss
 
-from benchmarks.faults.job import EPOCH_LENGTH, EPOCHS, Job, adam
+from benchmarks.faults.job import EPOCHS, Job, adam
 from benchmarks.faults.tools import line_at
 from benchmarks.machine import DEVICE
 
@@ -19,14 +19,18 @@ MOST_PLACES = 3  # A report that points everywhere has named nothing.
 
 
 class Outcome(NamedTuple):
-    """`places` are those of the first report, and `state` is the checkpoint."""
+    """`reported` is whether the tool itself spoke up, and `state` is the checkpoint."""
 
     finished: bool
     finite: bool
     learned: bool
     named: bool
-    places: list
+    reported: bool
     state: dict | None
+
+    @property
+    def rescued(self):
+        return self.finished and self.finite and self.learned
 
 
 def judge(scenario, tool):
@@ -42,15 +46,16 @@ def attempt(scenario, tool):
     crash = []
     try:
         # Not the list, which ignite would start again in each epoch.
-        trainer.run(iter(job.batches), max_epochs=EPOCHS, epoch_length=EPOCH_LENGTH)
+        trainer.run(iter(job.batches), max_epochs=EPOCHS, epoch_length=len(job.batches) // EPOCHS)
     except Exception as error:
         crash = [place_of(error)]
-    places = tool.first_report() or crash
+    report = tool.first_report()
+    places = report or crash
     named = scenario.origin and len(places) <= MOST_PLACES and any(re.search(scenario.origin, p) for p in places)
     state = saved[-1] if saved else None
     finite, learned = evaluate(job, state) if state else (False, False)
     finished = not crash and trainer.state.iteration == len(job.batches)
-    return Outcome(finished, finite, learned, bool(named), places, state)
+    return Outcome(finished, finite, learned, bool(named), bool(report), state)
 
 
 def place_of(error):
@@ -64,8 +69,11 @@ def place_of(error):
 def evaluate(job, state):
     """Whether the checkpoint's prediction for a clean batch is finite, and explains half of the label's variance."""
     job.network.load_state_dict(state)
-    label = job.held_out["label"]
-    error = mse_loss(job.network.eval()(job.held_out["image"]).float(), label.float())
+    job.network.eval()
+    image, label = job.held_out["image"], job.held_out["label"]
+    if job.objective:
+        return bool(job.objective(image, label).isfinite()), bool(job.has_learned and job.has_learned())
+    error = mse_loss(job.network(image).float(), label.float())
     return bool(error.isfinite()), bool(error < label.var() / 2)
 
 
@@ -99,6 +107,8 @@ def build(job, tool):
 
 
 def make_step(job, tool, scaler, optimizer, critic_optimizer=None):
+    skipped = []
+
     def learn(network, optimizer, objective, first=True, last=True):
         if first:
             optimizer.zero_grad()
@@ -107,7 +117,9 @@ def make_step(job, tool, scaler, optimizer, critic_optimizer=None):
                 loss = objective()
             scaler.scale(loss / job.accumulate).backward()
             look_at(loss)
-        if last:
+        if last and not tool.allows_update(network, optimizer, scaler, loss):
+            skipped.append(network)
+        elif last:
             if job.clip:
                 scaler.unscale_(optimizer)
                 torch.nn.utils.clip_grad_norm_(network.parameters(), job.clip)
@@ -127,16 +139,19 @@ def make_step(job, tool, scaler, optimizer, critic_optimizer=None):
             return job.adversarial_loss(job.critic(label())) + job.adversarial_loss(-job.critic(fake))
 
         def objective():
+            if job.objective:
+                return job.objective(image(), label())
             pred = job.network(image())
             loss = job.loss(pred, label())
             return loss + 1e-3 * job.adversarial_loss(job.critic(pred)) if job.critic else loss
 
         job.network.train()
+        skipped.clear()
         position = (engine.state.iteration - 1) % job.accumulate
         first, last = position == 0, position == job.accumulate - 1
         losses = [learn(job.critic, critic_optimizer, critic_objective)] if job.critic else []
         losses.append(learn(job.network, optimizer, objective, first, last))
-        if last:
+        if last and not (skipped and tool.skips_the_scaler):
             scaler.update()
         return losses
 

@@ -14,7 +14,8 @@ from monai.transforms import Compose
 from monai_nanguard.bundle.pipelines import Pipelines
 from monai_nanguard.bundle.section import SECTION, guard_options, make_guard, read_section
 from monai_nanguard.errors import ArgumentError, TrainingStopped
-from monai_nanguard.guard.ranks import world_size, wrappers_of
+from monai_nanguard.guard.ddp import wrappers_of
+from monai_nanguard.guard.distributed import world_size
 from monai_nanguard.handlers import engine_internals as internals
 from monai_nanguard.handlers import roles
 from monai_nanguard.handlers.nan_guard import NanGuard
@@ -102,21 +103,26 @@ class Guarding:
             logger.info("Found no dataset with a transform in the config, so incidents will not name a transform.")
 
     def conclude(self) -> None:
-        """After the bundle's expressions: report the stop of a guard that is the bundle's own and did not raise."""
+        """After the bundle's expressions: raise for what no guard has raised for, and must not exit with 0."""
         if not self._has_started:
             logger.warning(f"The bundle never ran its {self._section.trainer!r}, so nothing was guarded.")
-        session = internals.interceptor_of(self._trainer) if self._trainer else None
-        if session and session.ledger.stopped and not self._is_ours(session):
-            raise TrainingStopped(f"The bundle's guard stopped the training.\n{session.ledger.incidents[-1]}")
+        guarded = internals.interceptor_of(self._trainer) if self._trainer else None
+        if guarded and guarded.has_trained and guarded.guard.stopped and not self._is_ours(guarded):
+            raise TrainingStopped(f"The bundle's guard stopped the training.\n{guarded.guard.log.incidents[-1]}")
+        every = list(filter(None, map(internals.interceptor_of, self._engines)))
+        for guarded in () if any(guarded.has_trained for guarded in every) else every:
+            if guarded.failure and (guarded.guard.options.raise_on_stop or not self._is_ours(guarded)):
+                guarded.wait_for_ranks()
+                raise guarded.failure
 
-    def _is_ours(self, session: Any) -> bool:
-        return self.guard is not None and session.ledger.incidents is self.guard.incidents
+    def _is_ours(self, guarded: Any) -> bool:
+        return self.guard is not None and guarded.guard.log.incidents is self.guard.incidents
 
     def wait_for_all_ranks(self) -> None:
         """torchrun kills all ranks as soon as one fails, and rank 0 may still be writing its last checkpoint."""
-        session = internals.interceptor_of(self._trainer) if self._trainer else None
-        if world_size() > 1 and self._trainer and session and session.ledger.stopped:
-            networks = session.ledger.options.networks or roles.search(self._trainer, lambda: None).networks
+        guarded = internals.interceptor_of(self._trainer) if self._trainer else None
+        if world_size() > 1 and self._trainer and guarded and guarded.has_trained and guarded.guard.stopped:
+            networks = guarded.guard.options.networks or roles.search(self._trainer, lambda: None).networks
             for wrapper in wrappers_of(networks)[:1]:  # Only the ranks of a DDP job are sure to stop together.
                 dist.barrier(wrapper.process_group)
 

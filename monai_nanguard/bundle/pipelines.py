@@ -24,7 +24,7 @@ from monai_nanguard.logs import logger, printable
 from monai_nanguard.transforms.fill_non_finite import FillNonFinite, FillNonFinited
 from monai_nanguard.transforms.trace_steps import is_stock_container
 from monai_nanguard.transforms.tracing import TracedCompose, trace_transforms
-from monai_nanguard.transforms.volumes import LABEL_KEYS
+from monai_nanguard.transforms.volumes import role_of
 
 
 class Pipelines:
@@ -86,7 +86,7 @@ class Pipelines:
         filler: FillNonFinite | FillNonFinited | None = None
         if isinstance(step, LoadImaged):
             # A label may use NaN for "ignore", and filling it would turn that into background.
-            images = [key for key in step.keys if not any(word in str(key).lower() for word in LABEL_KEYS)]
+            images = [key for key in step.keys if role_of(key) != "target"]
             wanted = FillNonFinited(options["keys"]).keys if "keys" in options else images
             if keys := [key for key in step.keys if key in wanted]:
                 filler = FillNonFinited(**{"allow_missing_keys": step.allow_missing_keys, **options, "keys": keys})

@@ -16,6 +16,7 @@ from monai_nanguard.scan.bundles import TRAINER_IDS, first_id
 from monai_nanguard.transforms.fill_non_finite import FillNonFinited
 
 SECTION = "nanguard"
+_EVALUATOR_IDS = ("evaluator", "validate#evaluator")
 _OWN_OPTIONS = ("trainer", "trace", "fill")
 _GUARD_OPTIONS = tuple(inspect.signature(NanGuard).parameters)
 _FILL_OPTIONS = tuple(inspect.signature(FillNonFinited).parameters)
@@ -28,7 +29,7 @@ class Section:
     """The workflow's own options.
 
     Attributes:
-        trainer: The trainer's id.
+        trainer: The trainer's id, or the evaluator's in a config that has no trainer.
         trace: Whether to trace the preprocessing.
         fill: The arguments of the `FillNonFinited` to insert, or None for none.
     """
@@ -116,10 +117,11 @@ def _is_plain(value: Any) -> bool:
 
 
 def _trainer_id(parser: ConfigParser, named: Any) -> str:
-    tried = TRAINER_IDS if named is None else (str(named).removeprefix("@"),)
+    tried = (*TRAINER_IDS, *_EVALUATOR_IDS) if named is None else (str(named).removeprefix("@"),)
     if found := first_id(parser, tried):
         return ReferenceResolver.normalize_id(found)
+    ids = f"{' and '.join(map(repr, TRAINER_IDS))}, then {' and '.join(map(repr, _EVALUATOR_IDS))}"
     raise ArgumentError(
-        f"Found no trainer in the config. Tried {' and '.join(map(repr, tried))}. Name its id with the option "
-        f"'trainer' of the {SECTION!r} section: --{SECTION}#trainer ID"
+        f"Found no trainer or evaluator in the config. Tried {ids if named is None else repr(tried[0])}. Name its id "
+        f"with the option 'trainer' of the {SECTION!r} section: --{SECTION}#trainer ID"
     )

@@ -18,17 +18,18 @@ from monai_nanguard.errors import ArgumentError, NanGuardError, TrainingStopped
 from monai_nanguard.handlers.nan_guard import NanGuard
 from monai_nanguard.scan.bundles import first_id, scripts_importable
 
-_RUN_IDS = ("run", "training")
+_RUN_IDS = ("run", "training", "evaluating")
 
 
 class GuardedWorkflow(ConfigWorkflow):
     """Runs an unedited bundle with a `NanGuard` on its trainer and evaluators, and its preprocessing traced.
 
-    Incidents go to the bundle's `output_dir`. A `nanguard` section of the config takes the arguments of `NanGuard`,
-    and `fill`, `trace` and `trainer`. The arguments are `ConfigWorkflow`'s, but for the default of `run_id`.
+    It runs training, evaluation and inference configs. Incidents go to the bundle's `output_dir`. A `nanguard` section
+    of the config takes the arguments of `NanGuard`, and `fill`, `trace` and `trainer`. The arguments are
+    `ConfigWorkflow`'s, but for the default of `run_id`.
 
     Args:
-        run_id: The expressions to run. By default `"run"`, or `"training"` in the bundles that have that instead.
+        run_id: The expressions to run. By default `"run"`, else `"training"` or `"evaluating"`.
 
     Example:
         .. code-block:: bash
@@ -50,9 +51,17 @@ class GuardedWorkflow(ConfigWorkflow):
         **override: Any,
     ) -> None:
         own = {name: override.pop(name) for name in list(override) if section.is_within(name)}
-        ids = init_id, run_id or _RUN_IDS[0], final_id
-        super().__init__(
-            config_file, meta_file, logging_file, *ids, tracking, workflow_type, properties_path, **override
+        super().__init__(  # By name, since the order differs between versions of MONAI.
+            config_file=config_file,
+            meta_file=meta_file,
+            logging_file=logging_file,
+            init_id=init_id,
+            run_id=run_id or _RUN_IDS[0],
+            final_id=final_id,
+            tracking=tracking,
+            workflow_type=workflow_type,
+            properties_path=properties_path,
+            **override,
         )
         for name, value in own.items():
             section.override(self.parser, name, value)
@@ -76,8 +85,8 @@ class GuardedWorkflow(ConfigWorkflow):
         """Run the bundle.
 
         Raises:
-            TrainingStopped: If a guard stopped the run, so that a command line exits non-zero. By then the trainer's
-                last handlers have run on all ranks.
+            TrainingStopped: If a guard stopped the run, a case got no prediction or an evaluation was void, so that a
+                command line exits non-zero. By then the engine's last handlers have run on all ranks.
         """
         if self.run_id not in self.parser:
             raise ArgumentError(f"The config has no {self.run_id!r} to run. Name its expressions with --run_id ID.")

@@ -34,6 +34,29 @@ def _options(
     """Find NaNs in medical images before training, and explain the ones that a guard caught."""
 
 
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    command: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="SCRIPT [ARGS]...", help="A Python script, or after -- any command, such as torchrun."),
+    ] = None,
+    output_dir: Annotated[
+        Path, typer.Option(metavar="DIR", help="Where incidents, curves and last_good.pt are written.")
+    ] = Path("nanguard"),
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="OPTION=VALUE", help="An option of the guard, such as policy=skip. Repeatable."),
+    ] = None,
+) -> None:
+    """Run a training script, unedited, so that a NaN does not cost the run.
+
+    Every Python process of the command is guarded. The exit code is the command's own.
+    """
+    from monai_nanguard.cli.run_command import run_command
+
+    raise typer.Exit(run_command(command or (), output_dir, settings or ()))
+
+
 @app.command()
 def scan(
     paths: Annotated[
@@ -86,6 +109,23 @@ def report(
     from monai_nanguard.report.training import write_report
 
     write_report(output_dir, html, show=True)
+
+
+@app.command()
+def checkpoint(
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Files written by torch.save.")],
+    repair: Annotated[
+        Path | None,
+        typer.Option(metavar="OUT", help="Write a copy with bad running statistics and optimizer state reset."),
+    ] = None,
+) -> None:
+    """Name the non-finite tensors of checkpoints, and the newest sound one.
+
+    No pickled code is run. Exits 0 if all are sound or the copy was written, 1 if not, and 2 if it could not run.
+    """
+    from monai_nanguard.cli.checkpoint_command import run_checkpoint
+
+    raise typer.Exit(run_checkpoint(files, repair))
 
 
 @app.command()

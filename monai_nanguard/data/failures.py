@@ -1,4 +1,4 @@
-"""Telling a bad case from a bug: which exceptions another sample can mend, and on which file."""
+"""Telling a bad case from a bug: which exceptions another sample can avoid, and on which file."""
 
 from __future__ import annotations
 
@@ -11,13 +11,14 @@ from typing import Any
 from monai.data import ImageReader
 from monai.transforms import LoadImage
 from monai.utils import OptionalImportError, ensure_tuple
-from nibabel.filebasedimages import ImageFileError
+from nibabel.filebasedimages import FileBasedImage, ImageFileError
 from nibabel.spatialimages import HeaderDataError
 from torch import OutOfMemoryError
 from torch.utils.data import Subset
 
 from monai_nanguard.errors import BadVolumeError
 from monai_nanguard.logs import printable
+from monai_nanguard.tensors.exceptions import causes, is_numerical
 from monai_nanguard.transforms.volumes import path_in
 
 _READ_ERRORS = (OSError, EOFError, zlib.error, ImageFileError, HeaderDataError)
@@ -32,9 +33,7 @@ def reason_for(error: BaseException, case: str) -> str | None:
         error: What the dataset raised. Compose wraps the original, possibly several times.
         case: The case's name, for an error that names no file.
     """
-    chain = [error]
-    while chain[-1].__cause__ is not None and chain[-1].__cause__ not in chain:
-        chain.append(chain[-1].__cause__)
+    chain = causes(error)
     for link in chain:
         if isinstance(link, BadVolumeError):
             facts = _first_line(link)
@@ -48,6 +47,9 @@ def reason_for(error: BaseException, case: str) -> str | None:
         if file is not None or isinstance(link, _READ_ERRORS):
             file = file or path_in(getattr(link, "filename", None)) or case
             return f"{printable(file)} cannot be read: {type(link).__name__}: {_first_line(link)}"
+    for link in reversed(chain):
+        if is_numerical(link):
+            return f"{printable(case)} cannot be transformed: {type(link).__name__}: {_first_line(link)}"
     return None
 
 
@@ -69,10 +71,15 @@ def _file_being_read(error: BaseException) -> str | None:
         elif isinstance(owner, ImageReader):
             is_in_reader = True
             # Of several files under one key, the one that the reader's loop had got to.
-            reached = (path_in(frame.f_locals.get(name)) for name in ("name", "filename"))
+            reached = (_path_of(frame.f_locals.get(name)) for name in ("name", "filename", "i"))
             file = next((path for path in reached if path and path in paths), file)
     # Outside the readers, LoadImage raises RuntimeError when none of them copes. The rest is its misuse.
     return file if is_in_reader or isinstance(error, RuntimeError) else None
+
+
+def _path_of(value: Any) -> str:
+    """MONAI 1.4 loops over nibabel's images, and later versions over their paths too."""
+    return path_in(value.get_filename() if isinstance(value, FileBasedImage) else value)
 
 
 def case_name(dataset: Any, index: int) -> str:

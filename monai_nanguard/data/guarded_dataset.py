@@ -13,7 +13,7 @@ from typing import Any
 from torch.utils.data import Dataset, IterableDataset, Subset
 
 from monai_nanguard.data.failures import case_name, reason_for
-from monai_nanguard.data.ledger import Ledger, Replacement
+from monai_nanguard.data.replacements import Replacement, SharedCounts
 from monai_nanguard.errors import ArgumentError, ArgumentTypeError, NanGuardError
 from monai_nanguard.logs import logger, printable
 from monai_nanguard.transforms import arguments
@@ -27,7 +27,8 @@ class GuardedDataset(Dataset):
     """Replaces a sample that raises `BadVolumeError` or cannot be read, so batches stay full and ranks stay in step.
 
     It first draws the same case again, since a blank crop is bad luck. If every draw fails, the case is bad and another
-    one is served. Any other exception passes through. Do not use it for validation, where it would flatter the score.
+    one is served. A `LinAlgError`, or a distribution that refuses NaN, Inf or a scale of 0, is a failure too. Any other
+    exception passes through. Do not use it for validation, where it would flatter the score.
 
     Args:
         dataset: A dataset with a length, such as MONAI's `Dataset`, `CacheDataset` or `PersistentDataset`. Its public
@@ -57,17 +58,17 @@ class GuardedDataset(Dataset):
         self.max_bad_fraction = arguments.number("max_bad_fraction", max_bad_fraction, 0, 1)
         self.redraws = int(redraws)
         self.seed = int(seed)
-        self._ledger = Ledger(len(dataset))
+        self._counts = SharedCounts(len(dataset))
 
     @property
     def replacements(self) -> list[Replacement]:
         """The cases that were redrawn or replaced so far, and why, in this process and in its DataLoader workers."""
-        return [self._ledger.record(index, case_name(self.dataset, index)) for index in self._ledger.failed_cases()]
+        return [self._counts.record(index, case_name(self.dataset, index)) for index in self._counts.failed_cases()]
 
     def __len__(self) -> int:
         length = len(self.dataset)
-        if length != self._ledger.length:  # After `set_data`, the indices mean other cases.
-            self._ledger = Ledger(length)
+        if length != self._counts.length:  # After `set_data`, the indices mean other cases.
+            self._counts = SharedCounts(length)
         return length
 
     def __getattr__(self, name: str) -> Any:
@@ -96,15 +97,15 @@ class GuardedDataset(Dataset):
                 reason = reason_for(error, case_name(self.dataset, index))
                 if reason is None:
                     raise
-                self._ledger.note_reason(index, reason)
+                self._counts.note_reason(index, reason)
                 continue
-            self._ledger.mark(index, is_bad=False)
+            self._counts.mark(index, is_bad=False)
             if reason is not None:
                 # Where a fifth of all crops are blank, a line for each would drown the log.
-                level = logging.INFO if self._ledger.note_redraw(index) == 1 else logging.DEBUG
+                level = logging.INFO if self._counts.note_redraw(index) == 1 else logging.DEBUG
                 logger.log(level, f"Drew case {index} again: {reason}")
             return sample
-        self._ledger.mark(index, is_bad=True)
+        self._counts.mark(index, is_bad=True)
         return _FAILED
 
     def _substitute_for(self, index: int) -> Any:
@@ -115,12 +116,12 @@ class GuardedDataset(Dataset):
             if sample is not _FAILED:
                 name = printable(case_name(self.dataset, other))
                 for bad in failed:
-                    self._ledger.note_replacement(bad, other)
-                    logger.warning(f"Replaced case {bad} with {name}: {self._ledger.reason(bad)}")
+                    self._counts.note_replacement(bad, other)
+                    logger.warning(f"Replaced case {bad} with {name}: {self._counts.reason(bad)}")
                 return sample
             failed.append(other)
         for bad in failed:
-            self._ledger.note_replacement(bad, None)
+            self._counts.note_replacement(bad, None)
         raise NanGuardError(self._complaint())
 
     def _others(self, index: int) -> Iterator[int]:
@@ -136,16 +137,16 @@ class GuardedDataset(Dataset):
         share = self.max_bad_fraction
         expected = share * len(self)
         allowed = max(math.ceil(expected), expected + 2 * math.sqrt(expected * (1 - share)))
-        # Substitutes are a fair sample, so a row of bad ones settles it long before a large dataset is counted.
-        return len(self._ledger.bad_cases()) > allowed or share**random_failures < _NO_COINCIDENCE
+        # Substitutes are a fair sample, so consecutive bad ones settle it long before a large dataset is counted.
+        return len(self._counts.bad_cases()) > allowed or share**random_failures < _NO_COINCIDENCE
 
     def _complaint(self) -> str:
-        bad = self._ledger.bad_cases()
+        bad = self._counts.bad_cases()
         lines = [
             f"Too many bad cases: {len(bad):,} of {len(self):,} have failed every draw so far, "
             f"and max_bad_fraction is {self.max_bad_fraction:g}.",
-            *(f"  {self._ledger.reason(index)}" for index in bad[:_REASONS_SHOWN]),
-            "List them all with `nanguard scan`, then mend them (FillNonFinited mends NaN and Inf) or drop them. "
+            *(f"  {self._counts.reason(index)}" for index in bad[:_REASONS_SHOWN]),
+            "List them all with `nanguard scan`, then fix them as it advises, or drop them. "
             "If they fail on blank crops, raise redraws or crop around the foreground.",
         ]
         return "\n".join(lines)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import logging
 import sys
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
@@ -25,14 +25,15 @@ from monai_nanguard.patching import patched
 from monai_nanguard.report.training import write_report
 
 if TYPE_CHECKING:
-    from monai_nanguard.demo.training import Result, Way
+    from monai_nanguard.demo.finite_fault import Reaction
+    from monai_nanguard.demo.training import Result
 
 _LOG = "training.log"
 _RECORDS = "nan_guard"
 
 
 def run_demo(output_dir: Path) -> None:
-    """Train a small UNet on damaged cases in four ways, and print what each one left behind.
+    """Train a small UNet on damaged cases in five ways, and print what each one left behind.
 
     Args:
         output_dir: Gets the cases, the checkpoints, the log and the report. An earlier demo's files are replaced.
@@ -43,40 +44,54 @@ def run_demo(output_dir: Path) -> None:
     folder = Path(output_dir).expanduser()
     cases = Cases.within(folder / "cases")
     try:
-        results = _train_all(folder, cases)
+        results, reactions = _train_all(folder, cases)
     except OSError as error:
         raise NanGuardError(
             f"Cannot write {error.filename or folder}: {error.strerror or error}. Choose another --output-dir."
         ) from error
     page = write_report(folder / _RECORDS)
-    _show(cases, results)
+    _show(cases, results, reactions)
     print(f"\nReport:      {printable(str(page))}\nCheckpoints: {printable(str(folder / '*.pt'))}")
     print(f"Log:         {printable(str(folder / _LOG))}")
 
 
-def _train_all(folder: Path, cases: Cases) -> dict[Way, Result]:
+def _train_all(folder: Path, cases: Cases) -> tuple[dict[str, Result], dict[str, Reaction]]:
     print("Loading MONAI and the template ...", file=sys.stderr, flush=True)
     template = load_template()
-    from monai_nanguard.demo.training import WAYS, planned_steps, train  # Seconds, so after the line above.
+    from monai_nanguard.demo import finite_fault, unedited  # Seconds, so after the line above.
+    from monai_nanguard.demo.training import WAYS, planned_steps, train
 
     records = folder / _RECORDS
     files = [folder / _LOG, *(folder / way.checkpoint for way in WAYS), *cases.files()]
-    claim(folder, [*files, *(records / name for name in ("incidents.jsonl", HISTORY, "report.html"))], records)
+    files += [folder / unedited.CHECKPOINT, records / "report.html"]
+    names = "incidents.jsonl", "alerts.jsonl", HISTORY
+    claim(folder, [*files, *(folder / own / name for own in (_RECORDS, unedited.RECORDS) for name in names)], records)
     cases.write(template)
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     results = {}
-    with _logging_to(folder / _LOG), Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
-        for way in WAYS:
-            logger.info(f"--- {way.title} ---")
-            task = bar.add_task(way.title, total=planned_steps(cases))
-            results[way] = train(way, cases, folder, records, partial(bar.advance, task))
+    with (
+        _logging_to(folder / _LOG),
+        unedited.started(cases, folder) as finish_script,
+        Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar,
+    ):
+
+        def shown(title: str, steps: int, work: Callable[[Callable[[], Any]], Any]) -> Any:
+            logger.info(f"--- {title} ---")
+            task = bar.add_task(title, total=steps)
+            result = work(partial(bar.advance, task))
             bar.stop_task(task)
-    return results
+            return result
+
+        for way in WAYS:
+            results[way.title] = shown(way.title, planned_steps(cases), partial(train, way, cases, folder, records))
+        results[unedited.TITLE] = shown(unedited.TITLE, planned_steps(cases), finish_script)
+        steps = len(finite_fault.MODES) * finite_fault.STEPS
+        return results, shown("A mask of 255", steps, partial(finite_fault.train_on_a_wrong_mask, cases))
 
 
 @contextmanager
 def _logging_to(file: Path) -> Iterator[None]:
-    """Four runs' warnings would bury the table."""
+    """The runs' warnings would bury the table."""
     handler = logging.FileHandler(file, encoding="utf-8", errors="backslashreplace")
     try:
         with patched(logger, "handlers", [handler]), patched(logger, "propagate", False):
@@ -85,7 +100,7 @@ def _logging_to(file: Path) -> Iterator[None]:
         handler.close()
 
 
-def _show(cases: Cases, results: dict[Way, Result]) -> None:
+def _show(cases: Cases, results: dict[str, Result], reactions: dict[str, Reaction]) -> None:
     console = Console(highlight=False, markup=False, emoji=False)
     names = [" and ".join(Path(cases.training[i]["image"]).name for i in some) for some in (WITH_NAN, BLANK)]
 
@@ -99,16 +114,24 @@ def _show(cases: Cases, results: dict[Way, Result]) -> None:
     table = Table("Guard", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for title in ("Steps done", "Checkpoint", "Held-out Dice"):
         table.add_column(title, justify="right")
-    for way, result in results.items():
+    for title, result in results.items():
         state = "finite" if result.is_finite else "NaN"
         steps = f"{result.steps} of {result.planned}"
-        table.add_row(way.title, steps, state, f"{result.dice:.2f}", style=None if result.is_finite else "red")
+        table.add_row(title, steps, state, f"{result.dice:.2f}", style=None if result.is_finite else "red")
     print()
     console.print(table)
     say(
         "The transforms are FillNonFinited and CheckVolumed, in a GuardedDataset. The held-out cases come from the "
         "other half of the same brain: one template shows the mechanics, not accuracy."
     )
-    if incidents := [*results.values()][-1].incidents:
+    if incidents := results["NanGuard alone"].incidents:
         say(f"NanGuard recorded {len(incidents)} incidents. The first:")
         print(f"\n{incidents[0]}")
+    warned, acted = reactions["warn"], reactions["act"]
+    say(
+        "A fault needs no NaN. In a short run on white matter alone, one loaded mask was multiplied by 255. "
+        f"Held-out Dice: {warned.dice:.2f} with the default, which only warns, and {acted.dice:.2f} with "
+        'finite_faults="act".'
+    )
+    for alert in warned.records[:1]:
+        print(f"\n{alert}")

@@ -1,4 +1,4 @@
-"""The demo's four trainings. They share their data, seed and network, and differ only in what guards them."""
+"""The demo's trainings with an engine. They share their data, seed and network, and differ only in their guard."""
 
 from __future__ import annotations
 
@@ -72,12 +72,16 @@ WAYS = (
 )
 
 
+def epochs() -> int:
+    return _EPOCHS
+
+
 def planned_steps(cases: Cases) -> int:
     return _EPOCHS * len(cases.training) // _BATCH_SIZE
 
 
 @contextmanager
-def _one_thread() -> Iterator[None]:
+def one_thread() -> Iterator[None]:
     """More threads gain little on so small a network, and spend most of their time waiting on a busy machine."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -87,11 +91,11 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-@_one_thread()
+@one_thread()
 def train(way: Way, cases: Cases, folder: Path, records: Path, on_step: Callable[[], Any]) -> Result:
     """Train, save the final checkpoint in `folder`, and score it."""
     torch.manual_seed(_SEED)
-    network, handler, done = _network(), way.handler(records), []
+    network, handler, done = new_network(), way.handler(records), []
     saver = CheckpointSaver(str(folder), {"model": network}, save_final=True, final_filename=way.checkpoint)
     trainer = SupervisedTrainer(
         device=torch.device("cpu"),
@@ -107,23 +111,27 @@ def train(way: Way, cases: Cases, folder: Path, records: Path, on_step: Callable
     trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: done.append(trainer.state.iteration))
     trainer.add_event_handler(Events.ITERATION_STARTED, lambda: on_step())
     trainer.run()
-    weights = torch.load(folder / way.checkpoint, weights_only=True)
-    incidents = handler.incidents if isinstance(handler, NanGuard) else []
+    return scored(folder / way.checkpoint, cases, len(done), handler.incidents if isinstance(handler, NanGuard) else [])
+
+
+@one_thread()
+def scored(checkpoint: Path, cases: Cases, steps: int, incidents: list[Incident]) -> Result:
+    weights = torch.load(checkpoint, weights_only=True)
     is_finite = all(map(all_finite, weights.values()))
-    return Result(len(done), planned_steps(cases), is_finite, _dice(weights, cases), incidents)
+    return Result(steps, planned_steps(cases), is_finite, _dice(weights, cases), incidents)
 
 
-def _network() -> UNet:
-    return UNet(3, 1, _CLASSES, channels=(8, 16), strides=(2,), num_res_units=1, norm="batch")
+def new_network(classes: int = _CLASSES) -> UNet:
+    return UNet(3, 1, classes, channels=(8, 16), strides=(2,), num_res_units=1, norm="batch")
 
 
-def _preprocessing() -> list[Callable[..., Any]]:
+def preprocessing() -> list[Callable[..., Any]]:
     """A fixed range leaves each NaN where it is, so the report's slices show the brain and the damage around it."""
     return [LoadImaged(_KEYS, ensure_channel_first=True), ScaleIntensityRanged("image", 0.4, 1.0, -1.0, 1.0, clip=True)]
 
 
 def _loader(cases: Cases, with_transforms: bool) -> DataLoader:
-    load, normalize = _preprocessing()
+    load, normalize = preprocessing()
     crop = RandSpatialCropd(_KEYS, _PATCH)
     steps: list[Callable[..., Any]] = [load, normalize, crop]
     if with_transforms:
@@ -138,9 +146,9 @@ def _loader(cases: Cases, with_transforms: bool) -> DataLoader:
 @torch.no_grad()
 def _dice(weights: dict[str, torch.Tensor], cases: Cases) -> float:
     """The mean over the held-out cases, and over grey and white matter."""
-    network = _network().eval()
+    network = new_network().eval()
     network.load_state_dict(weights)
-    dataset = Dataset(cases.held_out, _preprocessing())
+    dataset = Dataset(cases.held_out, preprocessing())
     batch = next(iter(DataLoader(dataset, batch_size=len(dataset))))
     found = one_hot(network(batch["image"]).argmax(1, keepdim=True), _CLASSES)
     return float(compute_dice(found, one_hot(batch["label"], _CLASSES), include_background=False).mean())

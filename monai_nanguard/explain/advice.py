@@ -4,21 +4,50 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from monai_nanguard.explain.batch import Field
-from monai_nanguard.explain.case import Case
-from monai_nanguard.explain.provenance import Culprit
+from monai_nanguard import torch_compat
+from monai_nanguard.explain import data_advice
+from monai_nanguard.explain.batch import Batch
+from monai_nanguard.explain.facts import Facts
+from monai_nanguard.explain.provenance import Blame
+from monai_nanguard.explain.result import Outcome
+from monai_nanguard.explain.symptoms import Kind
 from monai_nanguard.incidents.records import Origin
 
 HALF_WEIGHTS = (
     "Keep the weights in float32 and use torch.autocast instead of .half(). In float16, Adam's eps of 1e-8 rounds "
     "to 0; if the weights must stay half, use eps=1e-4 or bfloat16."
 )
-IN_PLACE = "Make the step work on a copy of the batch, so that its own operators can be told from the data."
 ZERO_EPS = "Give the optimizer a positive eps, such as 1e-8."
 OWN_OPTIMIZER = "Look at the optimizer's own arithmetic, and at any code that writes to the weights."
+AT_THE_START = (
+    "If you loaded a checkpoint, `nanguard checkpoint FILE...` names the newest sound one. If not, initialize this "
+    "tensor: one that is made with torch.empty holds whatever was in memory."
+)
+FROM_OUTSIDE = (
+    "If a checkpoint was loaded during the run, `nanguard checkpoint FILE...` names the newest sound one. If not, look "
+    "for code that writes to this tensor, such as a handler, an EMA update or a constraint in a forward pass."
+)
+CALL_EVAL = "A forward pass in training mode changes running statistics: call eval() before validating."
+BAD_STATISTICS = "If they came from a checkpoint, `nanguard checkpoint FILE --repair OUT` resets them."
+BAD_MOMENTS = (
+    "If that state came from a checkpoint, `nanguard checkpoint FILE --repair OUT` resets it. Or load only the weights "
+    "and start a new optimizer. Do not zero one moment alone: the next update would be huge."
+)
+HALF_MOMENTS = (
+    "With float16 weights, a gradient above 255 overflows there: keep them in float32 and use torch.autocast."
+)
+NAN_RATE = "Look at the scheduler or the formula that sets the learning rate, and at any metric that it is given."
+BY_THE_FORWARD_PASS = "Look at the module that updates this buffer, and at the size of the values that it gets."
+UNINITIALIZED = "Use torch.zeros there instead of torch.empty."
+CONSTANTS = "Check the constants, Python numbers and NumPy results that this line uses."
+OWN_ARITHMETIC = (
+    "Look at the loss function and the arithmetic in the loop. A loss that is an nn.Module is replayed at once; a "
+    "plain function is traced at its next occurrence, unless the network is compiled."
+)
+THREADS = "Run that work on the step's own thread for a while, and the next incident will name the operator."
 BATCH_NORM = (
     "BatchNorm is training on batches of one sample, so a flat or tiny feature map has almost no variance and its "
     "gradients explode. Use a larger batch, or instance or group normalization."
@@ -43,96 +72,118 @@ _SINGULARITIES = {
     "norm": "The variance is 0: give the normalization a positive eps.",
     "ctc": "A target is longer than its input allows: pass zero_infinity=True.",
 }
+_SINGULAR_MATRIX = "Add a little to the matrix's diagonal: m + 1e-4 * torch.eye(m.shape[-1], device=m.device)."
+_ZERO_SCALE = "A scale has underflowed to 0. Keep it positive: softplus(x) + 1e-6."
+_EXP = "exp overflows float32 above 88: clamp its argument, or use softmax, logsumexp or softplus."
+_IN_FLOAT32 = "inside torch.autocast(device_type, enabled=False), on {} cast with .float()"
 _SMOOTHED_LOSSES = ("dice.py", "tversky.py", "image_dissimilarity.py")
 
 
-def for_bad_input(fields: Sequence[Field], whole: bool, traced: bool) -> str:
-    keys = sorted({field.key for field in fields if not field.key.startswith("batch")})
-    fill = f"FillNonFinited(keys={keys})" if keys else "FillNonFinite()"
-    text = f"Put {fill} right after {'LoadImaged' if keys else 'loading'}"
-    if traced:
-        return f"{text}; if the trace says that a transform made the values, mend that transform."
-    if whole:
-        text += ": intensity scaling turns one NaN into a whole volume of them"
-    return f"{text}. `nanguard scan` lists the bad files, and trace_transforms names a transform that makes NaN."
+def singularity(origin: Origin) -> str:
+    """What went wrong in an operator that was given finite values of ordinary size."""
+    if origin.phase != "backward":
+        return f"`{origin.op}` got finite values for which it has no finite result."
+    name = origin.op.partition("Backward")[0].lower()
+    if name in ("sqrt", "log"):
+        return f"`{name}` got 0, where its gradient is infinite."
+    return f"`{name}` got a value at which its gradient is infinite or undefined."
 
 
-def for_corrupt_state(names: Sequence[str]) -> str:
-    text = "Check the checkpoint that was loaded, and any code outside the guarded step that writes to this state."
-    if any("running_" in name for name in names):
-        text += " A forward pass in training mode changes running statistics: call eval() before validating."
-    return text
+def for_divergence(facts: Facts, blame: Blame | None) -> str:
+    traits = facts.fault.traits
+    if not facts.history.growth and traits.largest > 1e6:
+        return f"The input reaches {traits.largest:.3g}. {data_advice.for_unscaled_input(traits.batch)}."
+    if not facts.history.growth and blame and "exp" in blame.origin.op.lower():
+        return _EXP
+    name = ", the trainer's initial_lr," if traits.batch.is_from_nnunet else ""
+    return f"Lower the learning rate{name} to a tenth, and again if that is not enough. A warm-up can help too."
 
 
-def for_divergence(case: Case, culprit: Culprit | None) -> str:
-    if not case.growth and case.traits.largest > 1e6:
-        return (
-            f"The input reaches {case.traits.largest:.3g}. Clip and scale it, for example with ScaleIntensityRanged"
-            "(clip=True). SignalFillEmptyd turns Inf into 3.4e38; FillNonFinited does not."
+def for_overflow(blame: Blame) -> str:
+    """For an operator that overflowed in a run that was not diverging."""
+    if "exp" in blame.origin.op.lower():
+        return _EXP
+    return "Clamp or normalize the values that this line gets: float32 ends at 3.4e38, and a square at 1.8e19."
+
+
+def for_blank_input(batch: Batch, blame: Blame | None) -> str:
+    text = data_advice.for_blank_input(batch)
+    fix = _for_singularity(blame) if blame and blame.kind == "singular" else None
+    return f"{text} Or fix the operator. {fix}" if fix else text
+
+
+def for_precision(facts: Facts, blame: Blame | None) -> str:
+    traits, origin = facts.fault.traits, blame.origin if blame else None
+    if origin is None or _is_in_loss(origin, facts.result.start.parts.networks):
+        # The next line of the loss would overflow in its turn, or turn the loss into a constant without a sign.
+        text = (
+            f"Compute the whole loss in float32, not only this line: {_IN_FLOAT32.format('predictions and targets')}."
         )
-    if not case.growth and culprit and "exp" in culprit.origin.op.lower():
-        return "exp overflows float32 above 88: clamp its argument, or use softmax, logsumexp or softplus."
-    return "Lower the learning rate or warm it up, and clip the gradients with max_grad_norm=1.0."
-
-
-def for_blank_input(culprit: Culprit | None) -> str:
-    text = (
-        "Keep blank crops out: crop with CropForegroundd or RandCropByPosNegLabeld, or put CheckVolumed after the crop "
-        "and wrap the dataset in GuardedDataset. FlagZeroInputd shows how common they are."
+        if origin is None:
+            text = "Use bfloat16, or switch autocast off for one part of the step after another to find the place."
+    else:
+        what = f"module '{origin.module}'" if origin.module else "this part of the network"
+        text = f"Run {what} in float32: {_IN_FLOAT32.format('inputs')}."
+    if traits.largest > 1e3:
+        scale = data_advice.for_unscaled_input(traits.batch)
+        return f"The input reaches {traits.largest:.3g}, and float16 ends at 65,504. {scale}, or use bfloat16."
+    if blame is None or blame.dtype != torch.float16:
+        return text
+    return (
+        f"{text} bfloat16 has the range too."
+        if blame.kind == "overflow"
+        else f"{text} An epsilon below 6e-8 is 0 in float16."
     )
-    mend = _for_singularity(culprit) if culprit and culprit.kind == "singular" else None
-    return f"{text} Or mend the operator. {mend}" if mend else text
 
 
-def for_precision(case: Case, culprit: Culprit | None) -> str:
-    if case.traits.largest > 1e3:
-        return (
-            f"The input reaches {case.traits.largest:.3g}, and float16 ends at 65,504. Scale it first, for example "
-            "with NormalizeIntensityd, or use bfloat16."
-        )
-    origin = culprit.origin if culprit else Origin("", "")
-    what = f"module '{origin.module}'" if origin.module else origin.source or "the failing part"
-    text = f"Run {what} in float32: inside torch.autocast(device_type, enabled=False), on inputs cast with .float()."
-    if culprit and culprit.kind == "overflow":
-        return f"{text} bfloat16 has the range too."
-    return f"{text} An epsilon below 6e-8 is 0 in float16."
+def _is_in_loss(origin: Origin, networks: Sequence[nn.Module]) -> bool:
+    """Whether the operator ran outside the networks, or in a loss module that one of them holds."""
+    for network in (network for network in networks if next(network.parameters(), None) is not None):
+        for name, module in network.named_modules():
+            if name == origin.module:
+                return any(word in f"{name} {type(module).__name__}".lower() for word in ("loss", "criterion"))
+    return True
 
 
-def for_unstable_op(case: Case, culprit: Culprit) -> str:
-    text = _for_singularity(culprit) or "Keep this operator's inputs away from where it is undefined, with an epsilon."
-    if culprit.origin.phase == "backward":
+def for_unstable_op(facts: Facts, blame: Blame) -> str:
+    text = _for_singularity(blame) or "Keep this operator's inputs away from where it is undefined, with an epsilon."
+    only_gradients = all(symptom.kind is Kind.GRADIENTS for symptom in facts.fault.symptoms)
+    if blame.origin.phase == "backward" and only_gradients and not facts.result.has(Outcome.REPAIRED):
         text += " Until then, repair_gradients=True keeps such steps."
-    if case.traits.empty:
+    if facts.fault.traits.empty:
         text += " This batch has an empty target."
     return text
 
 
-def _for_singularity(culprit: Culprit) -> str | None:
-    file = (culprit.origin.source or "").rpartition(":")[0].replace("\\", "/")
-    op = culprit.origin.op.lower()
+def _for_singularity(blame: Blame) -> str | None:
+    file = (blame.origin.source or "").rpartition(":")[0].replace("\\", "/")
+    op = blame.origin.op.lower()
+    if blame.kind == "refused":
+        return (
+            _ZERO_SCALE if isinstance(getattr(torch.distributions, blame.origin.op, None), type) else _SINGULAR_MATRIX
+        )
     if "/monai/losses/" in file and file.endswith(_SMOOTHED_LOSSES) and ("div" in op or "log" in op):
-        return f"Give {culprit.origin.module or 'the loss'} a positive smooth_nr and smooth_dr, such as 1e-5."
-    if culprit.kind == "unmasked" and "softmax" not in op and "attention" not in op:
+        return f"Give {blame.origin.module or 'the loss'} a positive smooth_nr and smooth_dr, such as 1e-5."
+    if blame.kind == "unmasked" and "softmax" not in op and "attention" not in op:
         return "Replace the constant Inf, such as a mask or a class weight of 1/0, by a finite value."
     return next((text for part, text in _SINGULARITIES.items() if part in op), None)
 
 
-def for_transient(case: Case) -> str:
+def for_transient(networks: Sequence[nn.Module]) -> str:
     text = (
         "Look for state that a replay does not rewind (counters, other threads), for nondeterministic kernels "
         "(torch.use_deterministic_algorithms) and, if it recurs on one device, for a hardware fault."
     )
-    if any(hasattr(module, "_orig_mod") for network in case.networks for module in network.modules()):
+    if any(torch_compat.is_compiled(module) for network in networks for module in network.modules()):
         text += " Replays run uncompiled, so try without torch.compile too."
     return text
 
 
-def for_unknown(culprit: Culprit | None) -> str:
-    if culprit and culprit.kind == "uninitialized":
-        return "Use torch.zeros there instead of torch.empty."
-    if culprit and culprit.kind == "given":
-        return "Check the constants, Python numbers and NumPy results that this line uses."
-    return "Set output_dir and save_batch=True, and run the saved batch through the step by hand."
+def for_unknown(saves_state: bool, has_folder: bool) -> str:
+    if saves_state:
+        return "Run the saved step again with replay_incident, and look at its values in a debugger."
+    options = "save_state=True" if has_folder else "output_dir and save_state=True"
+    return f"Set {options}. replay_incident can then run such a step again, in a debugger."
 
 
 def trains_batch_norm_alone(networks: Sequence[nn.Module], batch_size: int) -> bool:
@@ -140,7 +191,9 @@ def trains_batch_norm_alone(networks: Sequence[nn.Module], batch_size: int) -> b
     modules = (module for network in networks for module in network.modules())
     return batch_size == 1 and any(
         module.training
-        and not isinstance(module, nn.SyncBatchNorm)
-        and (isinstance(module, _BatchNorm) or str(getattr(module, "original_name", "")).startswith("BatchNorm"))
+        and (
+            isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d)
+            or str(getattr(module, "original_name", "")).startswith("BatchNorm")
+        )
         for module in modules
     )

@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Sequence
+import traceback
+from collections.abc import Iterable, Sequence
 from functools import cache
 from types import FrameType
 
+import numpy as np
 import torch
 from torch import nn
 
+from monai_nanguard import torch_compat
+
 Place = tuple[str | None, str | None]
 
-_MODULE_CALL = nn.Module._call_impl.__code__
-_PLUMBING = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
+_MODULE_CALL = torch_compat.module_call_code()
+_PLUMBING = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, np.__file__, torch_compat.__file__))
 
 
 @cache
-def _is_plumbing(file: str) -> bool:
+def is_plumbing(file: str) -> bool:
+    """Whether a file is of no use as the place of a fault."""
     return file.startswith(_PLUMBING) or file.endswith((os.path.join("data", "meta_tensor.py"), "contextlib.py"))
 
 
@@ -34,14 +39,17 @@ class Places:
 
     def current(self) -> Place:
         """The innermost module of a network (else the class of the outermost other module), and `file:line`."""
+        return self.of(traceback.walk_stack(sys._getframe(1)))
+
+    def of(self, frames: Iterable[tuple[FrameType, int]]) -> Place:
+        """The same for frames and their lines, the innermost first."""
         name = outsider = source = None
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None and (name is None or source is None):
-            code = frame.f_code
-            if code is _MODULE_CALL and name is None:
+        for frame, line in frames:
+            if frame.f_code is _MODULE_CALL and name is None:
                 module = frame.f_locals["self"]
                 name, outsider = self._names.get(id(module)), type(module).__name__
-            elif source is None and not _is_plumbing(code.co_filename):
-                source = f"{code.co_filename}:{frame.f_lineno}"
-            frame = frame.f_back
+            elif source is None and not is_plumbing(frame.f_code.co_filename):
+                source = f"{frame.f_code.co_filename}:{line}"
+            if name is not None and source is not None:
+                break
         return (outsider if name is None else name), source

@@ -2,41 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from monai_nanguard.patching import patched
+from monai_nanguard import torch_compat
+from monai_nanguard.patching import undoing
 from monai_nanguard.tensors.fused import HALF
 from monai_nanguard.tensors.nests import map_leaves
 
-_DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu")
+
+@cache
+def _device_types() -> tuple[str, ...]:
+    accelerator = torch.accelerator.current_accelerator()
+    known = accelerator is not None and torch.amp.is_autocast_available(accelerator.type)
+    return ("cpu", accelerator.type) if accelerator and known else ("cpu",)
 
 
-def open_autocasts() -> set[str]:
-    """The autocast regions that are open here, such as `"cuda float16"`."""
-    return {
-        f"{device} {str(torch.get_autocast_dtype(device)).removeprefix('torch.')}"
-        for device in _DEVICE_TYPES
-        if torch.is_autocast_enabled(device)
-    }
+def open_autocasts() -> dict[str, torch.dtype]:
+    """The autocast regions that are open here, by type of device."""
+    return {kind: torch.get_autocast_dtype(kind) for kind in _device_types() if torch.is_autocast_enabled(kind)}
 
 
 @contextmanager
 def noting_autocast(seen: set[str]) -> Iterator[None]:
     """Add to `seen` each autocast region that is opened inside."""
-    enter = torch.autocast.__enter__
 
-    def note(region: torch.autocast) -> Any:
+    def note(enter: Callable[..., Any], region: torch.autocast) -> Any:
         entered = enter(region)
-        seen.update(open_autocasts())
+        seen.update(f"{kind} {str(dtype).removeprefix('torch.')}" for kind, dtype in open_autocasts().items())
         return entered
 
-    with patched(torch.autocast, "__enter__", note):
+    with undoing() as undo:
+        torch_compat.intercept(undo, torch.autocast, "__enter__", note)
         yield
 
 
@@ -61,25 +64,26 @@ def widened(batch: Any) -> Any:
 @contextmanager
 def in_float32(networks: Sequence[nn.Module]) -> Iterator[None]:
     """Switch off every autocast region and cast to half, and stand float32 copies in for half-precision weights."""
-    enter = torch.autocast.__enter__
 
-    def enter_disabled(region: torch.autocast) -> Any:
-        with patched(region, "_enabled", False):
+    def enter_disabled(enter: Callable[..., Any], region: torch.autocast) -> Any:
+        with undoing() as restore:
+            torch_compat.switch_off_autocast(restore, region)
             return enter(region)
 
-    with ExitStack() as stack:
+    with undoing() as undo, ExitStack() as stack:
         copies: dict[int, Tensor] = {}
         for module in (module for network in networks for module in network.modules()):
-            for slots in (module._parameters, module._buffers):
+            for slots in (torch_compat.parameter_table(module), torch_compat.buffer_table(module)):
                 for name, tensor in list(slots.items()):
                     if tensor is not None and tensor.dtype in HALF:
                         wide = tensor.detach().float()
                         wide = nn.Parameter(wide, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else wide
-                        stack.callback(slots.__setitem__, name, tensor)  # type: ignore[arg-type]
-                        slots[name] = copies.setdefault(id(tensor), wide)  # type: ignore[assignment]
-        for device in _DEVICE_TYPES:
-            if torch.is_autocast_enabled(device):
-                stack.enter_context(torch.autocast(device, enabled=False))
-        stack.enter_context(patched(torch.autocast, "__enter__", enter_disabled))
+                        undo.append(partial(slots.__setitem__, name, tensor))
+                        slots[name] = copies.setdefault(id(tensor), wide)
+        for kind in open_autocasts():
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        torch_compat.intercept(undo, torch.autocast, "__enter__", enter_disabled)
+        if any(not weight.is_cpu for network in networks for weight in network.parameters()):
+            stack.enter_context(torch.autograd.graph.save_on_cpu())  # The activations are twice their usual size.
         stack.enter_context(_NoHalfCasts())
         yield

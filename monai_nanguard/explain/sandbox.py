@@ -2,61 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from monai_nanguard.tensors.fused import HALF, stored_values
+from monai_nanguard import torch_compat
+from monai_nanguard.tensors.fused import HALF
+from monai_nanguard.tensors.memory import bare
+from monai_nanguard.tensors.nests import tensors_in
 
 
 class WouldCommunicate(BaseException):
     """The replay reached a collective, in which it would wait for ever. No `except Exception` may swallow this."""
 
 
-def tensors_in(values: Any) -> Iterator[Tensor]:
-    """The tensors among an operator's arguments or results."""
-    if isinstance(values, Tensor):
-        yield values
-    elif isinstance(values, list | tuple):
-        for value in values:
-            yield from tensors_in(value)
-
-
 def memory_of(tensor: Tensor) -> int:
     """A number shared by all the views of one block of memory, for as long as that lives."""
-    return (tensor._values() if tensor.is_sparse else stored_values(tensor)).untyped_storage()._cdata
+    if tensor.layout != torch.strided or tensor.is_nested:
+        tensor = torch_compat.sparse_values(tensor) if tensor.is_sparse else bare(tensor, stored_only=True)
+    return torch_compat.storage_id(tensor.untyped_storage())
 
 
-@cache
-def _written_arguments(op: Any) -> tuple[tuple[int, str], ...]:
-    arguments = enumerate(op._schema.arguments)
-    return tuple((index, arg.name) for index, arg in arguments if arg.alias_info and arg.alias_info.is_write)
+_DispatchMode: Any = torch_compat.dispatch_mode_class() or object
 
 
-class Sandbox(TorchDispatchMode):
-    """Copies any older tensor before the replay writes to it, and undoes the writes on exit."""
+class Sandbox(_DispatchMode):
+    """Copies any older tensor to the host before the replay writes to it, so that the writes can be undone."""
 
     def __init__(self) -> None:
         super().__init__()
         self.half_dtypes: set[torch.dtype] = set()
         self._own: set[int] = set()
-        self._undo: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
+        self._undo: list[tuple[torch.UntypedStorage, Tensor]] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if "c10d" in op.namespace:
             raise WouldCommunicate(op.name())
-        with torch._C.DisableTorchFunction():
-            places = _written_arguments(op)
+        with torch_compat.without_function_modes():
+            places = torch_compat.written_arguments(op)
             written = list(tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in places]))
             for tensor in written:
                 if tensor.layout == torch.strided and memory_of(tensor) not in self._own:
                     self._own.add(memory_of(tensor))
-                    self._undo.append((tensor.untyped_storage(), tensor.untyped_storage().clone()))
+                    storage = tensor.untyped_storage()
+                    self._undo.append((storage, bytes_of(storage).to("cpu", copy=True)))
             result = self.run(op, args, kwargs, written)
             if not op.is_view and not written:
                 inputs = {memory_of(tensor) for tensor in tensors_in(args) if tensor.layout == torch.strided}
@@ -72,10 +63,16 @@ class Sandbox(TorchDispatchMode):
         """Run one operator, which changes the tensors `written` in place."""
         return op(*args, **kwargs)
 
-    def __exit__(self, *exception: Any) -> None:
-        super().__exit__(*exception)
+    def note_error(self, error: Exception) -> None:
+        """Hears of the exception that ended the replay, while its traceback is still there."""
+
+    def undo_writes(self) -> None:
         for storage, before in self._undo:
-            if storage.nbytes() != before.nbytes():
-                storage.resize_(before.nbytes())
-            storage.copy_(before)
+            if storage.nbytes() != before.nbytes:
+                storage.resize_(before.nbytes)
+            bytes_of(storage).copy_(before)
         self._undo.clear()
+
+
+def bytes_of(storage: torch.UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -18,17 +19,34 @@ _MOST_CHANNELS = 512
 
 @dataclass(frozen=True)
 class Traits:
-    """The samples with a `blank` input or an `empty` target, the `non_finite` fields and the `largest` input."""
+    """What was measured of a batch.
+
+    Attributes:
+        blank: The samples whose input is constant.
+        empty: The samples whose target is all background, or has no boxes.
+        non_finite: The fields that hold NaN or Inf.
+        peaks: The largest finite magnitude of each input and of each target that is a map, by key.
+    """
 
     batch: Batch
     blank: tuple[int, ...]
     empty: tuple[int, ...]
     non_finite: tuple[Field, ...]
-    largest: float
+    peaks: dict[str, float]
 
-    def names(self) -> list[str]:
-        """The traits present, as `patterns` counts them."""
-        return ["blank_input"] * bool(self.blank) + ["empty_target"] * bool(self.empty)
+    @property
+    def largest(self) -> float:
+        """The largest magnitude among the inputs."""
+        return max((self.peaks.get(field.key, 0.0) for field in self.batch.with_role("input")), default=0.0)
+
+    def names(self) -> dict[str, Sequence[str]]:
+        """The traits present, as the summary counts them, each with the files that have it."""
+        files = self.batch.names() if self.blank or self.empty else []
+        return {
+            trait: [file for index, file in enumerate(files) if file and index in samples]
+            for trait, samples in (("blank_input", self.blank), ("empty_target", self.empty))
+            if samples
+        }
 
 
 class Measurement:
@@ -51,11 +69,15 @@ class Measurement:
             elif can_be_non_finite(tensor):
                 self._totals.append((field, probe.total(tensor)))
 
+    def extremes(self) -> list[tuple[Field, Numbers, Numbers]]:
+        """The lowest and the highest values of each input and of each target that is a map, sample by sample."""
+        return list(self._extremes)
+
     def traits(self) -> Traits:
         """The result, once the probe has been read."""
         blank: set[int] = set()
         empty: set[int] = set()
-        largest = 0.0
+        peaks: dict[str, float] = {}
         suspects = [field for field, total in self._totals if total.suspects()]
         for field in self._batch.with_role("target"):
             if not field.tensor.numel():
@@ -63,24 +85,24 @@ class Measurement:
         for field, lows, highs in self._extremes:
             if lows.suspects() or highs.suspects():
                 suspects.append(field)
+            if sizes := [abs(value) for value in (*lows.values, *highs.values) if math.isfinite(value)]:
+                peaks[field.key] = max(peaks.get(field.key, 0.0), *sizes)
             channels = len(lows.values) // len(field.tensor)
             for index in range(len(field.tensor)):
                 low, high = (side.values[index * channels : (index + 1) * channels] for side in (lows, highs))
                 if field.role == "input":
-                    largest = max(largest, *(abs(value) for value in (0.0, *low, *high) if math.isfinite(value)))
                     if low == high:
                         blank.add(field.first + index)
-                elif low == high and not any(
-                    high[1:] if channels > 1 else high
-                ):  # One-hot labels start with background.
+                # One-hot labels start with the background.
+                elif low == high and not any(high[1:] if channels > 1 else high):
                     empty.add(field.first + index)
         non_finite = tuple(field for field in suspects if non_finite_kinds(field.tensor))
-        return Traits(self._batch, tuple(sorted(blank)), tuple(sorted(empty)), non_finite, largest)
+        return Traits(self._batch, tuple(sorted(blank)), tuple(sorted(empty)), non_finite, peaks)
 
 
-def measure(batch: object) -> Traits:
+def measure(batch: object, name_key: object = None) -> Traits:
     """The traits of a batch, read at once."""
     probe = Probe()
-    measurement = Measurement(Batch(batch), probe)
+    measurement = Measurement(Batch(batch, name_key), probe)
     probe.read()
     return measurement.traits()

@@ -1,10 +1,9 @@
-"""The recent course of the loss, the gradient norm and the weights: calm, or blowing up."""
+"""The recent course of the loss, the gradient norm and the weights: calm, or diverging."""
 
 from __future__ import annotations
 
 import math
 from collections import deque
-from copy import deepcopy
 from statistics import median
 
 _WINDOW = 20
@@ -14,7 +13,7 @@ _BLOCK = 100
 class Series:
     """One quantity's recent values, and the level that is normal for it.
 
-    Normal is the lowest median of `_WINDOW` values so far, so that a slow blow-up cannot drag it along. A level that
+    Normal is the lowest median of `_WINDOW` values so far, so that a slow divergence cannot drag it along. A level that
     holds for three blocks, as after a loss term is switched on, becomes the new normal unless it is over `most_shift`
     times the old one.
     """
@@ -77,12 +76,6 @@ class Trend:
         self.losses.add(loss)
         self.grad_norms.add(grad_norm)
         self.weight_norms.add(weight_norm)
-
-    def would_be_calm(self, loss: float | None, grad_norm: float | None, weight_norm: float | None) -> bool:
-        """Whether `is_calm` will hold once these values have been added."""
-        ahead = deepcopy(self)
-        ahead.add(loss, grad_norm, weight_norm)
-        return ahead.is_calm()
 
     def is_calm(self) -> bool:
         """Whether the present state is worth coming back to."""

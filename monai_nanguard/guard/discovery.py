@@ -14,16 +14,16 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from monai_nanguard.explain.random_state import GENERATOR_TYPES
+from monai_nanguard import torch_compat
+from monai_nanguard.explain.start_state import GENERATOR_TYPES
 from monai_nanguard.guard.options import hookable
 from monai_nanguard.guard.unsupported import framework_of
 
 _DEEPEST = 8
 _LONGEST = 64
 _LIBRARIES = {"torch", "numpy", "monai_nanguard", *sys.stdlib_module_names}
-_DATA_ITERATORS = (_BaseDataLoaderIter, GeneratorType, itertools.cycle)
+_DATA_ITERATORS = (torch_compat.loader_iterator() or GeneratorType, GeneratorType, itertools.cycle)
 
 
 @dataclass
@@ -32,6 +32,7 @@ class Found:
 
     Attributes:
         generators: Random number generators of its own.
+        counters: Objects that count steps in their attributes: Accelerate's, and wrappers of optimizers.
         unsupported: Objects of frameworks that cannot be guarded.
         names: The attribute and global names in its code, and in the code that it calls.
         draws_data: Whether it takes batches from an iterator itself.
@@ -41,9 +42,28 @@ class Found:
     optimizers: list[torch.optim.Optimizer] = field(default_factory=list)
     scalers: list[Any] = field(default_factory=list)
     generators: list[Any] = field(default_factory=list)
+    counters: list[Any] = field(default_factory=list)
     unsupported: list[Any] = field(default_factory=list)
     names: set[str] = field(default_factory=set)
     draws_data: bool = False
+
+    @classmethod
+    def merged(cls, several: Iterable[Found]) -> Found:
+        whole = cls()
+        for found in several:
+            whole.names |= found.names
+            whole.draws_data |= found.draws_data
+            for name, items in vars(found).items():
+                for item in items if isinstance(items, list) else ():
+                    _add(getattr(whole, name), item)
+        return whole
+
+    def ends_window(self) -> bool | None:
+        """Whether the latest step ended an accumulation window, if Accelerate knows."""
+        for counter in self.counters:
+            if type(counter).__name__ == "Accelerator" and counter.gradient_accumulation_steps > 1:
+                return bool(counter.sync_gradients)
+        return None
 
 
 def discover(function: Any, among: Iterable[Any] = (), opaque: tuple[type, ...] = ()) -> Found:
@@ -98,8 +118,15 @@ class _Search:
                 for attribute in vars(module).values():
                     self._take_generators(attribute, 1)
             return False
+        if str(type(value).__module__).startswith("accelerate."):
+            attributes = getattr(value, "__dict__", {})
+            for counter in (value, attributes.get("gradient_state"), attributes.get("scheduler")):
+                if hasattr(counter, "__dict__"):
+                    _add(found.counters, counter)
         if hasattr(type(value), "step") and (optimizer := hookable(value)) and _is_optimizer(value):
             _add(found.optimizers, optimizer)
+            if optimizer is not value:
+                _add(found.counters, value)
         elif isinstance(value, torch.amp.GradScaler):
             _add(found.scalers, value)
         elif isinstance(value, _DATA_ITERATORS):

@@ -7,17 +7,19 @@ from typing import Any
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from monai_nanguard.guard.parts import Parts
+from monai_nanguard import torch_compat
+from monai_nanguard.guard.model_state import ModelState
+from monai_nanguard.guard.policy import Counters
 from monai_nanguard.logs import logger
 
 
-def described(parts: Parts) -> str:
+def described(model: ModelState) -> str:
     """What is guarded, in a few words."""
-    words = []
+    parts, words = model.parts, []
     for network in parts.networks:
         sizes = [0 if is_lazy(parameter) else parameter.numel() for parameter in network.parameters()]
         if sizes:
-            size = f"{sum(sizes):,} parameters" if network in parts.trained or not parts.training else "frozen"
+            size = f"{sum(sizes):,} parameters" if network in model.trained or not model.is_training else "frozen"
             words.append(f"{_class_of(network)} ({size})")
     return ", ".join([*words, *(type(part).__name__ for part in (*parts.optimizers, *parts.scalers))])
 
@@ -25,15 +27,16 @@ def described(parts: Parts) -> str:
 def _class_of(network: Any) -> str:
     if isinstance(network, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return _class_of(network.module)
-    if hasattr(network, "_orig_mod"):
-        return _class_of(network._orig_mod)
+    if torch_compat.uncompiled(network) is not network:
+        return _class_of(torch_compat.uncompiled(network))
     return str(getattr(network, "original_name", type(network).__name__))
 
 
-def announce(parts: Parts, policy: str, ranks: int) -> None:
+def announce(model: ModelState, policy: str, ranks: int) -> None:
     """Log what is guarded, and warn of what could not be found."""
-    if words := described(parts):
-        logger.info(f"Guarding {words}{f' on {ranks} ranks' * (ranks > 1)}, with policy '{policy}'.")
+    parts = model.parts
+    if words := described(model):
+        logger.info(f"Guarding {words}{f' on {ranks} ranks' if ranks > 1 else ''}, with policy '{policy}'.")
     if not parts.networks and not parts.optimizers:
         logger.warning(
             "Found no network and no optimizer, so only outputs are checked and a bad update cannot be undone. "
@@ -41,7 +44,7 @@ def announce(parts: Parts, policy: str, ranks: int) -> None:
         )
     elif not parts.optimizers:
         logger.warning("Found no optimizer, so a bad update cannot be vetoed. Pass optimizer=.")
-    elif not parts.trained:
+    elif not model.trained:
         logger.warning("Found no network for the optimizer, so BatchNorm statistics cannot be restored. Pass network=.")
 
 
@@ -52,13 +55,32 @@ def warn_of_idle_optimizers(steps: int) -> None:
     )
 
 
-def of_rollback(iteration: int, lr_factor: float) -> str:
-    return f"Went back to the state after iteration {iteration}; the learning rate is now multiplied by {lr_factor:g}."
+def warn_of_second_loss(name: str, iteration: int) -> None:
+    logger.warning(
+        f"Iteration {iteration}: the output's {name} is not finite. Only loss and pred are checked, since a logged "
+        "part of the loss may be NaN in a healthy run. Choose what must be finite with output_transform."
+    )
 
 
-def of_stop(reason: str, restored: int | None = None, is_finite: bool = True) -> str:
+def of_rollback(iteration: int, counters: Counters) -> str:
+    cap = "" if counters.lr_cap is None else f", and capped at {counters.lr_cap:.3g}"
+    rate = f"the learning rate is now multiplied by {counters.lr_factor:g}{cap}"
+    return f"Went back to the state after iteration {iteration}; {rate}."
+
+
+def of_put_back(owners: list[str]) -> str | None:
+    if not owners:
+        return None
+    return f"Non-finite values in also_restore ({', '.join(owners)}) were put back from their last finite copy."
+
+
+def of_stop(reason: str, restored: int | None = None, is_finite: bool = True, has_file: bool = False) -> str:
     """Why the run stopped and on what state. `restored` is the iteration of the snapshot that it went back to."""
-    left = "The weights and buffers are finite." if is_finite else "No finite state is left, so nothing is saved."
+    left = "The weights and buffers are finite."
+    if not is_finite:
+        left = (
+            "No finite state is left in the networks." if has_file else "No finite state is left, so nothing is saved."
+        )
     if restored is not None:
         left = f"Went back to the state after iteration {restored}."
     return f"Training stopped because {reason}. {left}"

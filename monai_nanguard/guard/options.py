@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -12,15 +12,21 @@ from typing import Any
 import torch
 from torch import nn
 
+from monai_nanguard import torch_compat
 from monai_nanguard.errors import ArgumentError, ArgumentTypeError
+from monai_nanguard.explain.replay import Again, NoReplay
 from monai_nanguard.guard.unsupported import refuse_unsupported
 
-POLICIES = ("stop", "skip", "rollback")
+_CHOICES = {
+    "policy": ("stop", "skip", "rollback"),
+    "finite_faults": ("warn", "act", "ignore"),
+    "bad_cases": ("void", "exclude"),
+}
 
 
 @dataclass(frozen=True)
 class Options:
-    """The arguments of `Guard`, with one-or-several arguments as tuples."""
+    """The arguments of `Guard`, with one-or-several arguments as tuples. `every_loss` is `SafeTerminateOnNan`'s."""
 
     networks: tuple[nn.Module, ...]
     optimizers: tuple[Any, ...]
@@ -38,10 +44,17 @@ class Options:
     save_batch: bool
     output_transform: Callable[[Any], Any] | None
     raise_on_stop: bool
+    name_key: Hashable
+    on_incident: Callable[[Any], object] | None
+    finite_faults: str
+    bad_cases: str
+    save_state: bool
+    every_loss: bool = False
 
     def __post_init__(self) -> None:
-        if self.policy not in POLICIES:
-            raise ArgumentError(f"policy must be one of {POLICIES}, got {self.policy!r}.")
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise ArgumentError(f"{name} must be one of {choices}, got {getattr(self, name)!r}.")
         for name, least in (("max_consecutive", 1), ("max_rollbacks", 0), ("snapshot_every", 1)):
             value = getattr(self, name)
             if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
@@ -50,16 +63,29 @@ class Options:
             raise ArgumentError(f"lr_backoff must be above 0 and at most 1, got {self.lr_backoff!r}.")
         if self.max_grad_norm is not None and not _within(self.max_grad_norm, math.inf):
             raise ArgumentError(f"max_grad_norm must be a positive number or None, got {self.max_grad_norm!r}.")
-        for name in ("repair_gradients", "explain", "save_batch", "raise_on_stop"):
+        for name in ("repair_gradients", "explain", "save_batch", "save_state", "raise_on_stop"):
             if getattr(self, name) not in (True, False):
                 raise ArgumentTypeError(f"{name} must be True or False, got {getattr(self, name)!r}.")
-        if self.output_transform is not None and not callable(self.output_transform):
-            raise ArgumentTypeError(f"output_transform must be callable, got {self.output_transform!r}.")
+        for name in ("output_transform", "on_incident"):
+            if getattr(self, name) is not None and not callable(getattr(self, name)):
+                raise ArgumentTypeError(f"{name} must be callable, got {getattr(self, name)!r}.")
+        if not isinstance(self.name_key, Hashable) or callable(self.name_key):
+            raise ArgumentTypeError(f"name_key must be one key of the batch, such as 'case', got {self.name_key!r}.")
         if self.output_dir is not None and not isinstance(self.output_dir, str | os.PathLike):
             raise ArgumentTypeError(f"output_dir must be a path or None, got {self.output_dir!r}.")
-        if self.save_batch and self.output_dir is None:
-            raise ArgumentError("save_batch=True needs an output_dir to save the batches in.")
+        for name in ("save_batch", "save_state"):
+            if getattr(self, name) and self.output_dir is None:
+                raise ArgumentError(f"{name}=True needs an output_dir to save the files in.")
         self._check_objects()
+
+    def checked(self, output: Any) -> Any:
+        """The part of a step's output that must be finite."""
+        return output if self.output_transform is None else self.output_transform(output)
+
+    def may_replay(self, again: Again | NoReplay, draws_data: bool) -> Again | NoReplay:
+        if not self.explain:
+            return NoReplay.SWITCHED_OFF
+        return NoReplay.DRAWS_DATA if draws_data else again
 
     def _check_objects(self) -> None:
         refuse_unsupported((*self.networks, *self.optimizers, *self.scalers))
@@ -93,7 +119,7 @@ def hookable(optimizer: Any) -> torch.optim.Optimizer | None:
         inner = next(
             (attributes[key] for key in ("optimizer", "_optimizer", "base_optimizer") if key in attributes), None
         )
-        if isinstance(optimizer, torch.optim.Optimizer) and "_optimizer_step_pre_hooks" in attributes and inner is None:
+        if torch_compat.has_step_hooks(optimizer) and inner is None:
             return optimizer
         optimizer = inner
     return None

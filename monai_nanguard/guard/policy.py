@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from monai_nanguard.guard.options import Options
@@ -19,6 +20,7 @@ class Counters:
         rollbacks: Rollbacks since the budget was last refilled.
         healthy_snapshots: Snapshots since the last rollback.
         lr_factor: What every learning rate is multiplied by.
+        lr_cap: What the highest learning rate is held to, if a rising one has done harm.
     """
 
     consecutive: int = 0
@@ -26,10 +28,11 @@ class Counters:
     rollbacks: int = 0
     healthy_snapshots: int = 0
     lr_factor: float = 1.0
+    lr_cap: float | None = None
 
 
 @dataclass(frozen=True)
-class Fault:
+class BadStep:
     """A bad step, as all ranks see it: whether the state is `ruined`, and whether the batch is bad `data`."""
 
     ruined: bool
@@ -55,28 +58,38 @@ def after_snapshot(counters: Counters) -> Counters:
     return replace(counters, healthy_snapshots=healthy, rollbacks=counters.rollbacks * (healthy < _SNAPSHOTS_TO_REFILL))
 
 
-def after_bad_step(options: Options, counters: Counters, fault: Fault, has_snapshot: bool) -> Decision:
-    row = counters.consecutive + 1
-    counters = replace(counters, consecutive=row, consecutive_data=counters.consecutive_data + fault.data)
+def after_bad_step(options: Options, counters: Counters, fault: BadStep, has_snapshot: bool) -> Decision:
+    consecutive = counters.consecutive + 1
+    counters = replace(counters, consecutive=consecutive, consecutive_data=counters.consecutive_data + fault.data)
     if options.policy == "stop":
         return Decision("stopped", counters, reason="the state is not finite" if fault.ruined else "a step was bad")
-    if not fault.ruined and row < options.max_consecutive:
+    if not fault.ruined and consecutive < options.max_consecutive:
         return Decision("skipped", counters)
-    if not fault.ruined and counters.consecutive_data == row:
-        return Decision("stopped", counters, reason=f"{row} batches in a row were non-finite or blank")
-    trouble = "the state is not finite" if fault.ruined else f"{row} steps in a row were bad"
+    if not fault.ruined and counters.consecutive_data == consecutive:
+        return Decision("stopped", counters, reason=f"{consecutive} batches in a row were non-finite or blank")
+    trouble = "the state is not finite" if fault.ruined else f"{consecutive} steps in a row were bad"
     if not has_snapshot:
         nowhere = ", and there is no snapshot to go back to" if options.policy == "rollback" else ""
         return Decision("stopped", counters, reason=trouble + nowhere)
+    return after_harm(options, counters, trouble)
+
+
+def after_harm(options: Options, counters: Counters, trouble: str) -> Decision:
+    """Where only a snapshot helps, and there is one."""
     if counters.rollbacks >= options.max_rollbacks:
         reason = f"{trouble}, and max_rollbacks={options.max_rollbacks} is used up"
         return Decision("stopped", counters, restore=True, reason=reason)
     fresh = Counters(rollbacks=counters.rollbacks + 1, lr_factor=counters.lr_factor * options.lr_backoff)
-    return Decision("rolled_back", fresh, restore=True)
+    cap = counters.lr_cap and counters.lr_cap * options.lr_backoff  # Under a cap, the factor alone changes nothing.
+    return Decision("rolled_back", replace(fresh, lr_cap=cap), restore=True)
 
 
-def after_void_validation(policy: str, row: int, most: int) -> str | None:
+def with_cap(counters: Counters, caps: Iterable[float | None]) -> Counters:
+    return replace(counters, lr_cap=min(filter(None, (counters.lr_cap, *caps)), default=None))
+
+
+def after_void_validation(policy: str, consecutive: int, most: int) -> str | None:
     """The reason to stop the training, if there is one."""
     if policy == "stop":
         return "a validation batch was bad"
-    return f"{row} validations in a row were void" if row >= most else None
+    return f"{consecutive} validations in a row were void" if consecutive >= most else None

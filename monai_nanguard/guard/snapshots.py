@@ -2,135 +2,163 @@
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from copy import copy, deepcopy
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import psutil
-import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from monai_nanguard.explain.start_state import parameters_of
 from monai_nanguard.explain.trend import Trend
-from monai_nanguard.guard.parts import Parts, parameters_of, state_of
-from monai_nanguard.guard.scaling import ScalerState
-from monai_nanguard.tensors.nests import leaves, plain
+from monai_nanguard.guard.detectors.state import is_usable
+from monai_nanguard.guard.model_state import ModelState, state_of
+from monai_nanguard.guard.options import Options
+from monai_nanguard.guard.snapshot import Snapshot, content_of, load, loaded, rebuilt_with, to_host
+from monai_nanguard.logs import logger
+from monai_nanguard.tensors.fused import non_finite, non_finite_kinds
+from monai_nanguard.tensors.host_copy import HostCopy
+from monai_nanguard.tensors.nests import leaves
 
 _KEPT = 2
+_EARLIEST = 25
+_OLDEST = 1000
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-@dataclass(frozen=True)
-class _OnHost:
-    values: Tensor
-    device: torch.device
-
-
-def _rebuilt(nest: Any, change: Any) -> Any:
-    """A deep copy in which `change` has been applied to each tensor."""
-    if isinstance(nest, Tensor | _OnHost):
-        return change(nest)
-    if isinstance(nest, dict):
-        rebuilt = copy(nest)  # A module's state_dict has version numbers as an attribute.
-        for key, value in nest.items():  # Not `update`, which in a scheduler's Counter would add.
-            rebuilt[key] = _rebuilt(value, change)
-        return rebuilt
-    return type(nest)(_rebuilt(item, change) for item in nest) if type(nest) in (list, tuple) else deepcopy(nest)
-
-
-def _to_host(nest: Any) -> Any:
-    return _rebuilt(nest, lambda tensor: _OnHost(plain(tensor).to("cpu", copy=True), tensor.device))
-
-
-def _from_host(nest: Any) -> Any:
-    """Always a copy: an optimizer would otherwise go on to train inside the snapshot."""
-    return _rebuilt(nest, lambda stored: stored.values.to(stored.device, copy=True))
-
-
-def _content_of(extra: Any) -> Any:
-    return extra if isinstance(extra, Tensor) else extra.state_dict()
-
-
-class Snapshot:
-    """The trained weights, the buffers, the optimizers' moments, the loss scales and `also_restore`."""
-
-    def __init__(self, parts: Parts, extras: Sequence[Any], iteration: int, trend: Trend) -> None:
-        self.iteration, self.trend = iteration, deepcopy(trend)
-        self._weights = [(weight, _to_host(weight)) for weight in parts.all_weights]
-        buffers = zip(parts.slots, parts.buffers(), strict=True)
-        self._buffers = [
-            (slot, _to_host(buffer)) for slot, buffer in buffers if buffer is not None and not is_lazy(buffer)
-        ]
-        self._parts = parts
-        self._moments = {optimizer: _to_host(state_of(optimizer)) for optimizer in parts.optimizers}
-        self._scalers = [ScalerState(scaler) for scaler in parts.scalers]
-        self._extras = [(extra, _to_host(_content_of(extra))) for extra in extras]
-
-    def is_whole(self) -> bool:
-        """False once weights are being trained that it does not have."""
-        saved = {id(weight) for weight, _ in self._weights}
-        return all(id(weight) in saved for weight in self._parts.all_weights)
-
-    @torch.no_grad()
-    def restore(self) -> None:
-        for weight, stored in self._weights:
-            weight.copy_(stored.values)
-        for (table, key), stored in self._buffers:
-            if table[key] is None or table[key].shape != stored.values.shape or table[key].layout != torch.strided:
-                table[key] = _from_host(stored)
-            elif not torch.equal(table[key].cpu(), stored.values):
-                table[key].copy_(stored.values)
-        for optimizer in self._parts.optimizers:  # One that is newer than the snapshot starts afresh.
-            state_of(optimizer).clear()
-            state_of(optimizer).update(_from_host(self._moments.get(optimizer, {})))
-        for scaler in self._scalers:
-            scaler.restore()
-        for extra, state in self._extras:
-            if isinstance(extra, Tensor):
-                extra.copy_(state.values)
-            else:
-                extra.load_state_dict(_from_host(state))
-
-
 class Snapshots:
-    """The last two snapshots."""
+    """The last two snapshots, under the policy `"rollback"`. Under the others it keeps only `also_restore`.
 
-    def __init__(self, parts: Parts, extras: Sequence[Any]) -> None:
-        self._parts, self._extras = parts, extras
+    Attributes:
+        note: Gives each snapshot its note.
+        on_restore: Gets that note when the run goes back to it.
+    """
+
+    def __init__(self, options: Options, model: ModelState) -> None:
+        self._model, self._extras, self._every = model, options.also_restore, options.snapshot_every
+        self._keeps_model = options.policy == "rollback"
         self._kept: list[Snapshot] = []
+        self._extras_alone: list[Any] = []
+        self._extras_memory = HostCopy()
+        self._weights: object = None
+        self._since = self._good_steps = 0
+        self._starts_early = options.finite_faults == "act"
+        self.note: Callable[[], dict[str, Any]] = dict
+        self.on_restore: Callable[[dict[str, Any]], None] = lambda note: None
 
-    def __bool__(self) -> bool:
-        """Whether there is one to go back to."""
+    @property
+    def newest(self) -> Snapshot | None:
         self._kept = [snapshot for snapshot in self._kept if snapshot.is_whole()]
-        return bool(self._kept)
+        return self._kept[-1] if self._kept else None
 
-    def take(self, iteration: int, trend: Trend) -> None:
-        del self._kept[: -(_KEPT - 1)]  # First, so that there never are three.
-        self._kept.append(Snapshot(self._parts, self._extras, iteration, trend))
+    @property
+    def is_due(self) -> bool:
+        """Whether the next good step should end with a snapshot. This is the same on every rank."""
+        # Untrained weights can confirm no collapse, so "act" also takes them after 25 and 50 steps.
+        early = max(self._good_steps - self._since, _EARLIEST) if self._starts_early else math.inf
+        return self._since + 1 >= min(self._every, early)
+
+    def count_good_step(self) -> None:
+        self._since += 1
+        self._good_steps += 1
+
+    def before(self, iteration: int, floor: int) -> Snapshot | None:
+        """The newest that is no newer than `iteration`, or else the oldest. None is older than `floor`."""
+        kept = [snapshot for snapshot in self._kept if snapshot.is_whole() and snapshot.iteration >= floor]
+        return next(
+            (snapshot for snapshot in reversed(kept) if snapshot.iteration <= iteration), kept[0] if kept else None
+        )
+
+    def needs_older(self, calm: int | None, iteration: int) -> bool:
+        """Whether the older one is the last that is known to be unharmed, and is not too old to go back to."""
+        if calm is None or len(self._kept) < _KEPT:
+            return False
+        return self._kept[-1].iteration > calm and iteration - self._kept[0].iteration < _OLDEST
+
+    def take_first(self, iteration: int, trend: Trend) -> None:
+        """Take the first snapshot, and a new first one once lazy or unfrozen weights have joined the training."""
+        model = self._model
+        if self._weights is model.all_weights:
+            return
+        self._weights = model.all_weights
+        if self.newest:
+            return
+        if self._keeps_model and (size := self._too_large()):
+            logger.warning(f"{size}, which is over a quarter, so the policy is 'skip' instead of 'rollback'.")
+            self._keeps_model = False
+        if not self._keeps_model or is_usable(model):
+            self._take(iteration, trend)
+
+    def take(self, iteration: int, trend: Trend, keep_older: bool = False) -> bool:
+        """Take the snapshot that is due, of a state that has been checked. Returns whether a rollback can use it."""
+        self._since = 0
+        if keep_older:
+            self._kept.reverse()  # The first one gives way.
+        return self._take(iteration, trend)
+
+    def _take(self, iteration: int, trend: Trend) -> bool:
+        if not (self._keeps_model and (self._model.trained or self._model.parts.optimizers or self._extras)):
+            self._extras_alone = to_host(self._extras_memory, list(map(content_of, self._extras)))
+            return False
+        memory = self._kept.pop(0).memory if len(self._kept) >= _KEPT else HostCopy()
+        self._kept.append(Snapshot(self._model, self._extras, iteration, trend, memory))
+        self._kept[-1].note = self.note()
+        return True
 
     def newest_is_suspect(self, trend: Trend) -> bool:
-        """Whether the run is blowing up, and had begun to by the newest snapshot."""
+        """Whether the run is diverging, and had begun to by the newest snapshot."""
         if len(self._kept) < _KEPT or trend.is_calm():
             return False
         older, newer = (snapshot.trend.losses.level() for snapshot in self._kept)
         return newer > 1.5 * abs(older)
 
-    def restore(self, skip_newest: bool) -> Snapshot:
+    def restore(self, skip_newest: bool = False) -> Snapshot:
         if skip_newest and len(self._kept) > 1:
             self._kept.pop()
         self._kept[-1].restore()
+        self.on_restore(self._kept[-1].note)
+        self._since = 0
         return self._kept[-1]
 
-    def too_large(self) -> str | None:
+    def restore_only(self, snapshot: Snapshot) -> None:
+        """Go back to this one, and drop the other: it is harmed, or needlessly old."""
+        self._kept = [snapshot]
+        self.restore()
+
+    def restore_non_finite_extras(self) -> list[str]:
+        """After a skip, put back the values of `also_restore` that have become non-finite. Returns their owners."""
+        copies = [snapshot.extras for snapshot in reversed(self._kept)] + [self._extras_alone]
+        owners = []
+        for index, extra in enumerate(self._extras):
+            content = content_of(extra)
+            values = [leaf for _, leaf in leaves(content)]
+            tensors = non_finite(value for value in values if isinstance(value, Tensor) and not is_lazy(value))
+            bad = {*map(id, tensors), *(id(v) for v in values if isinstance(v, float) and not math.isfinite(v))}
+            count = len(bad)
+
+            def put_back(leaf: Any, saved: Any, bad: set[int] = bad) -> Any:
+                if id(leaf) not in bad or saved is None or non_finite_kinds(getattr(saved, "values", saved)):
+                    return leaf
+                bad.remove(id(leaf))
+                return loaded(saved, leaf)
+
+            for saved in (saved for saved in copies if saved and bad):
+                content = rebuilt_with(content, put_back, saved[index])
+            if len(bad) < count:
+                load(extra, content)
+                owners.append(type(extra).__name__)
+        return list(dict.fromkeys(owners))
+
+    def _too_large(self) -> str | None:
         """A sentence if the snapshots of this host's ranks would take over a quarter of its memory."""
-        parts = self._parts
-        size = _bytes([*parts.all_weights, *parts.buffers()])
-        size += _bytes(leaf for extra in self._extras for _, leaf in leaves(_content_of(extra)))
-        for optimizer in parts.optimizers:
+        model = self._model
+        size = _bytes([*model.all_weights, *model.parts.buffers()])
+        size += _bytes(leaf for extra in self._extras for _, leaf in leaves(content_of(extra)))
+        for optimizer in model.parts.optimizers:
             # Before its first step an optimizer has no moments, and most will have two for each weight.
             moments = _bytes(leaf for _, leaf in leaves(list(state_of(optimizer).values())))
             size += moments or 2 * _bytes(parameters_of(optimizer))

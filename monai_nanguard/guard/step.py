@@ -1,89 +1,221 @@
-"""What an adapter hands to the guard for one step, and the guard's verdict on it."""
+"""Watching one step: a context manager that judges it at each optimizer and at its end, and undoes it if it is bad."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from copy import copy
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import Tensor
+import torch
 from torch.optim import Optimizer
 
-from monai_nanguard.explain.traits import Traits
-
-
-def _nothing() -> None:
-    return None
-
-
-def _everything(output: Any) -> Any:
-    return output
-
-
-def shallow_copy(batch: Any) -> Any:
-    """The batch as it is now, for a step that pops or replaces its entries."""
-    return copy(batch) if isinstance(batch, dict | list) else batch
+from monai_nanguard import torch_compat
+from monai_nanguard.explain.batch import batch_versions
+from monai_nanguard.explain.exceptions import always_passes, in_short, release_frames, reports_non_finite
+from monai_nanguard.explain.result import Outcome, StepResult, Update
+from monai_nanguard.explain.start_state import parameters_of
+from monai_nanguard.explain.symptoms import Kind, Symptom
+from monai_nanguard.guard import amp
+from monai_nanguard.guard.conclusion import Conclusion
+from monai_nanguard.guard.detectors.gradients import Gradients
+from monai_nanguard.guard.distributed import Votes
+from monai_nanguard.guard.findings import Findings
+from monai_nanguard.guard.finite.meter import Meter
+from monai_nanguard.guard.optimizer_hooks import OptimizerHooks
+from monai_nanguard.guard.watcher import Watcher
+from monai_nanguard.patching import undoing
+from monai_nanguard.tensors.fused import device_is_lost, non_finite
+from monai_nanguard.tensors.nests import tensors_in
 
 
 @dataclass(frozen=True)
 class Step:
-    """One step, as a framework sees it.
+    """What an adapter knows of a step before it begins.
 
     Attributes:
-        call: Does the step and returns its output.
-        again: Does it again on a given batch with the framework's handlers muted, or is the reason why it cannot.
         peek: Returns the outputs that exist so far, where a framework shows them before the step ends.
-        judged: Picks what to check from the output, unless the user has an `output_transform`.
+        ends_window: Says after the step whether it ended an accumulation window, where the framework knows.
+        has_output: False if the step returns nothing. What it gives to `backward` is then checked as its loss.
+        has_handlers: Whether a framework's handlers look at the gradients between steps.
+        is_unedited: Whether the loop does not know of the guard, so that its lines go on after a bad step.
+        continues: Whether it is a further part of the last step, with another optimizer.
     """
 
-    call: Callable[[], Any]
-    again: Callable[[Any], Any] | str
     batch: Any
     iteration: int
     epoch: int = 0
-    peek: Callable[[], Any] = _nothing
-    judged: Callable[[Any], Any] = _everything
+    peek: Callable[[], Any] = lambda: None
+    ends_window: Callable[[], bool | None] = lambda: None
+    has_output: bool = True
+    has_handlers: bool = False
+    is_unedited: bool = False
+    continues: bool = False
 
 
-@dataclass
-class Verdict:
-    """What happened in one step. `bad`, `overflow`, `repaired` and `dropped` are the same on every rank.
+@dataclass(frozen=True)
+class Extras:
+    """What the run asks of this step, beyond the checks of every step."""
+
+    lr_factor: float = 1.0
+    check_weights: bool = True
+    check_moments: bool = False
+    measure_batch: bool = False
+    lr_cap: float | None = None
+    meter: Meter | None = None
+
+
+class _RaisedElsewhere(BaseException):
+    """Ends the step on a rank that met no fault, because another has left it. No `except Exception` may swallow it."""
+
+
+class StepWatch(Findings):
+    """One step. It reads from the device once per optimizer step, and once at the end.
 
     Attributes:
-        symptoms: What was non-finite on this rank, in words.
-        error: The exception that the step raised, if it was survived.
-        overflow: A scaler skipped an optimizer.
-        repaired: Non-finite gradient elements were zeroed.
-        dropped: An optimizer was vetoed because an earlier micro-batch of its window was bad.
-        reached: The optimizer of each gate that the step came to.
-        updated: The optimizers that changed weights.
-        failed_gate: The position in `reached` at which the fault showed.
-        bad_gradients: The parameters whose gradients were non-finite.
-        huge_gradient: The gradient norm, if it was too large although every element was finite.
-        bad_weights: The weights that are non-finite now.
-        shows_overflow: The output is bad after a routine overflow under a finite loss, so the lower scale must stay.
-        changed_batch: The step wrote to its batch's tensors.
-        traits: Those of the batch, if it was measured.
+        result: What happened, once `watching` has ended.
+        ends_program: Set this if an exception goes on to end the program, so that no other rank is waited for.
     """
 
-    output: Any = None
-    bad: bool = False
-    symptoms: list[str] = field(default_factory=list)
-    error: Exception | None = None
-    overflow: bool = False
-    repaired: bool = False
-    dropped: bool = False
-    reached: list[Optimizer] = field(default_factory=list)
-    updated: list[Optimizer] = field(default_factory=list)
-    failed_gate: int | None = None
-    bad_gradients: list[Tensor] = field(default_factory=list)
-    huge_gradient: float | None = None
-    bad_weights: list[Tensor] = field(default_factory=list)
-    shows_overflow: bool = False
-    changed_batch: bool = False
-    traits: Traits | None = None
-    loss: float | None = None
-    grad_norm: float | None = None
-    weight_norm: float | None = None
-    loss_scale: float | None = None
+    def __init__(self, watcher: Watcher, step: Step, extras: Extras) -> None:
+        super().__init__(watcher, extras.meter)
+        self.step, self._extras = step, extras
+        self.result: StepResult
+        self.ends_program = self._in_backward = False
+
+    @contextmanager
+    def watching(self) -> Iterator[StepWatch]:
+        """Wrap the step's code in this. An exception passes through, unless it is the sign of a bad step."""
+        versions = batch_versions(self.step.batch)
+        try:
+            with undoing() as undo:
+                self.watcher.begin_step(undo)
+                self._hooks = OptimizerHooks(
+                    undo, self._judge, self._adopt, self._extras.lr_factor, self._extras.lr_cap
+                )
+                self._scalers = amp.ScalerHooks(self.watcher.start, self._hooks, self._note_loss)
+                self._hooks.install(self._model.parts.optimizers)
+                if self._model.is_training:
+                    self._scalers.install(undo)
+                    torch_compat.intercept(undo, torch.autograd, "backward", self._backward)
+                with self.watcher.batches.screen(self.step.batch, None if self.step.has_output else self._note_kernel):
+                    yield self
+        except _RaisedElsewhere as signal:
+            self.raised = True
+            release_frames(signal)
+        except Exception as error:
+            if not self._is_sign_of_bad_step(error):
+                raise
+            self.raised = True
+            self.symptoms.append(Symptom(Kind.EXCEPTION, detail=in_short(error)))
+            self._catch_up(error)
+        changed_batch = versions != batch_versions(self.step.batch)
+        self.result = Conclusion(self, self.step, self._extras).result(tuple(self.updates), changed_batch)
+        del self._hooks, self._scalers, self.losses  # They refer to this object, and to tensors on the device.
+
+    def observe(self, output: Any) -> None:
+        """Check an output of the step. Call this before something such as postprocessing can hide a NaN in it."""
+        self.outputs.observe(output)
+
+    @property
+    def updates(self) -> list[Update]:
+        return self._hooks.updates
+
+    @property
+    def is_in_optimizer(self) -> bool:
+        return self._hooks.is_in_optimizer
+
+    def meet(self, optimizer: Optimizer) -> None:
+        """Hook an optimizer that has joined the model since the step began."""
+        self._hooks.meet(optimizer)
+
+    def blame_batch(self, batch: Any) -> None:
+        """Correct a bad step's result, where its batch could only be told afterwards."""
+        if self.result.fault and batch is not self.result.batch:
+            traits = self.watcher.batches.measure(batch)
+            fault = replace(self.result.fault, traits=traits, bad_fields=self.watcher.batches.bad_fields(traits))
+            self.result = replace(self.result, batch=batch, traits=traits, fault=fault)
+
+    def _note_kernel(self, name: str) -> None:
+        if (symptom := Symptom(Kind.KERNEL, detail=name)) not in self.symptoms:
+            self.symptoms.append(symptom)
+
+    def _adopt(self, optimizer: Optimizer) -> bool:
+        return self.watcher.adopt(optimizer, [update.optimizer for update in self.updates])
+
+    def _is_sign_of_bad_step(self, error: Exception) -> bool:
+        if always_passes(error) or device_is_lost(self._model.parts.devices):
+            return False
+        self.read()
+        batches = self.watcher.batches
+        is_known = self.is_vetoed or self.outputs.symptoms() or reports_non_finite(error)
+        return bool(is_known or batches.bad_fields(batches.measure(self.step.batch)))
+
+    def _catch_up(self, error: Exception) -> None:
+        if not self.ends_program and self.watcher.passes.catch_up():
+            release_frames(error)
+        else:
+            self.error_beyond_help = error
+
+    @torch_compat.never_compiled
+    def _note_loss(self, loss: Any) -> None:
+        with torch_compat.without_subclasses():
+            losses = [tensor.detach() if tensor.numel() == 1 else tensor.detach().sum() for tensor in tensors_in(loss)]
+        self.losses += losses
+        if self.meter:
+            self.meter.note_losses(losses, self.probe)
+        if not self.step.has_output:
+            self.observe({"loss": losses[0] if len(losses) == 1 else losses})
+
+    @torch_compat.never_compiled
+    def _backward(self, backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if self._in_backward:  # Activation checkpointing runs a backward pass of its own.
+            return backward(*args, **kwargs)
+        if not self._scalers.take_scaled():
+            self._note_loss(args[0] if args else kwargs.get("tensors"))
+        self.watcher.accumulation.look()
+        self._in_backward = True
+        try:
+            with self.watcher.passes.backward():
+                backward(*args, **kwargs)
+        finally:
+            self._in_backward = False
+        return self.watcher.accumulation.after_backward()
+
+    def _judge(self, optimizer: Optimizer, loss: Any, refused: bool) -> Update:
+        """Decide, with the other ranks, whether the optimizer may use its gradients."""
+        had_window, lost_micro_batch = self.watcher.accumulation.close(optimizer)
+        self.ended_window |= had_window
+        if self.is_vetoed:
+            return Update(optimizer, Outcome.VETOED)
+        self.observe(self.step.peek())
+        if self._options.output_transform is None and loss is not None:
+            self.observe({"loss": loss})
+        gradients = Gradients(() if refused else parameters_of(optimizer), self.probe)
+        fused = amp.FusedScale(optimizer, self.probe)
+        self.read()
+        overflow, repaired = refused or fused.overflowed(), False
+        if overflow and non_finite(self.losses):
+            self.symptoms.append(Symptom(Kind.LOSS))
+        elif not overflow:
+            if scale := fused.scale():
+                gradients.allow_for_scale(scale)
+            repaired = self.check_gradients(gradients)
+            if self.meter and not (self.is_bad() or lost_micro_batch):
+                self.meter.judge_gradients(optimizer, gradients)
+        own = Votes(at_optimizer=True, bad=self.is_bad(), overflow=overflow, lost_micro_batch=lost_micro_batch)
+        agreed = self.agree(own)
+        self.is_vetoed = agreed.bad
+        if agreed.raised:
+            raise _RaisedElsewhere
+        if agreed.bad or agreed.lost_micro_batch or agreed.overflow:
+            is_dropped = agreed.lost_micro_batch or not overflow
+            return Update(
+                optimizer, Outcome.VETOED if agreed.bad else Outcome.DROPPED if is_dropped else Outcome.OVERFLOW
+            )
+        norm = gradients.norm()
+        if self.meter:
+            self.meter.before_update()
+        if self._options.max_grad_norm is not None:
+            gradients.clip(self._options.max_grad_norm)
+        return Update(optimizer, Outcome.REPAIRED if repaired else Outcome.UPDATED, norm)

@@ -6,9 +6,13 @@ import inspect
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Protocol
 
-from ignite.engine import Engine
+import ignite
+from ignite.engine import Engine, Events
+
+from monai_nanguard.errors import NanGuardError
 
 _SLOT = "_nanguard_session"
 _RUNS = ("_internal_run", "_internal_run_legacy")
@@ -22,6 +26,49 @@ class Interceptor(Protocol):
     def fire(self, event: Any, *args: Any, **kwargs: Any) -> None: ...
 
     def run(self) -> Any: ...
+
+
+@cache
+def check_contract() -> None:
+    """Refuse a version of ignite whose private parts no longer work as this module expects."""
+    try:
+        seen = _try_out()
+    except Exception as error:
+        seen = [repr(error)]
+    if seen != ["run", "step", "event", "handler"]:
+        raise NanGuardError(
+            f"The internals of ignite {ignite.__version__} have changed, so its engines cannot be guarded ({seen}). "
+            "Upgrade monai-nanguard, or pip install 'pytorch-ignite==0.5.5'."
+        )
+
+
+def _try_out() -> list[str]:
+    """Run an engine for one step through an interceptor, and say what that got to see."""
+    engine, seen = Engine(lambda engine, batch: None), []
+    engine.logger.disabled, was_disabled = True, engine.logger.disabled
+
+    class Trial:
+        def process(self, engine: Engine, batch: Any) -> None:
+            seen.append("step")
+
+        def fire(self, event: Any, *args: Any, **kwargs: Any) -> None:
+            if event == Events.ITERATION_COMPLETED and is_registered(engine, event):
+                seen.append("event")
+                for handler in handlers(engine, event):
+                    handler.call(engine, args, kwargs, filtered=False)
+
+        def run(self) -> Any:
+            seen.append("run")
+            return run(engine)
+
+    try:
+        engine.add_event_handler(Events.ITERATION_COMPLETED(every=2), lambda: seen.append("handler"))
+        step_function(engine)
+        intercept(engine, Trial())
+        engine.run([0])
+    finally:
+        engine.logger.disabled = was_disabled
+    return ["interrupted"] if is_interrupted(engine) else seen
 
 
 def interceptor_of(engine: Engine) -> Any:
@@ -118,6 +165,10 @@ def handlers(engine: Engine, event: Any) -> Iterator[Handler]:
     # Never index the table: an entry for EXCEPTION_RAISED, even an empty one, makes the engine swallow exceptions.
     for entry in engine._event_handlers.get(event, ()):
         yield Handler(*entry)
+
+
+def all_handlers(engine: Engine) -> list[Handler]:
+    return [handler for event in list(engine._event_handlers) for handler in handlers(engine, event)]
 
 
 def cut_short(engine: Engine, event: Any) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -83,6 +85,8 @@ class SafeWriter:
     ) -> None:
         """Log the finite values, of any dtype and size. Of complex numbers, log the magnitudes."""
         array = to_numpy(bare(values))
+        if array.dtype == object:  # NumPy has no other type for an integer beyond 64 bits.
+            array = np.array([_number(value) for value in array.flat], np.float64)
         with np.errstate(all="ignore"):  # The sum of squares of huge values overflows, which does no harm.
             array = (np.abs(array) if array.dtype.kind == "c" else array).astype(np.float64, copy=False).reshape(-1)
             if not array.size:
@@ -123,5 +127,9 @@ class SafeWriter:
 
 
 def _number(value: Any) -> Any:
-    """A tensor or array of one element as a Python number. The writers fail on bfloat16, or overflow it."""
-    return value.item() if is_array(value) and size(value) == 1 else value
+    """A tensor or array of one element as a Python number. The writers fail on bfloat16, and on a huge integer."""
+    if is_array(value) and size(value) == 1:
+        return value.item()
+    if isinstance(value, int) and value.bit_length() > 63:
+        return float(value) if abs(value) <= sys.float_info.max else math.inf
+    return value

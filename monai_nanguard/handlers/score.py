@@ -33,11 +33,11 @@ def finite_score(score_function: Callable[..., Any], mode: str = "max") -> Calla
         )
     if mode not in ("max", "min"):
         raise ArgumentError(f"mode must be 'max' or 'min', got {mode!r}.")
-    return _FiniteScore(score_function, -math.inf if mode == "max" else math.inf)
+    return FiniteScore(score_function, -math.inf if mode == "max" else math.inf)
 
 
 @dataclass(frozen=True)
-class _FiniteScore:
+class FiniteScore:
     """A class and not a closure, so that a handler that holds it can still be pickled."""
 
     score_function: Callable[..., Any]
@@ -54,3 +54,6 @@ class _FiniteScore:
             return score if isinstance(score, int) else float(score)
         logger.warning(f"The score is {score}, and counts as the worst possible one.")
         return self.worst
+
+
+_FiniteScore = FiniteScore  # The name under which earlier releases pickled it.

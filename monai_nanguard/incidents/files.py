@@ -1,4 +1,4 @@
-"""The files of an output folder: `incidents.jsonl`, `history.jsonl` and `batches/`."""
+"""The files of an output folder: `incidents.jsonl`, `alerts.jsonl`, `history.jsonl`, and saved batches and states."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import dataclasses
 import json
 import math
 import os
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -46,31 +48,35 @@ class OutputFolder:
         self._warned = False
 
     def add_incident(self, incident: Incident, rank: int) -> None:
-        name = f"incidents.{rank}.jsonl" if rank else "incidents.jsonl"
-        self._append(name, dataclasses.asdict(incident))
+        name = "alerts" if incident.action == "warned" else "incidents"
+        self._append(f"{name}.{rank}.jsonl" if rank else f"{name}.jsonl", dataclasses.asdict(incident))
 
     def add_history(self, run: str, points: Sequence[Point], tally: Tally) -> None:
         """Append the points since the last call, and the counts so far."""
         self._append(HISTORY, {"run": run, "points": points, "tally": dataclasses.asdict(tally)})
 
-    def add_batch(self, name: str, content: Mapping[str, Any]) -> str | None:
-        """Save a batch, readable by its owner alone. Returns its path within the folder, or `None` on failure."""
+    def save(self, name: str, content: Mapping[str, Any]) -> str | None:
+        """Write a torch file at once or not at all, readable by its owner alone. A name that is taken gets a number.
+
+        Returns:
+            The file's path within the folder, or `None` on failure.
+        """
         import torch  # Here, so that reading records needs no torch.
 
-        target = self.path / "batches" / f"{name}.pt"
-        partial = target.with_suffix(".partial")
+        wanted = self.path / name
         try:
-            target.parent.mkdir(parents=True, exist_ok=True)
+            wanted.parent.mkdir(parents=True, exist_ok=True)
+            descriptor, partial = tempfile.mkstemp(".partial", wanted.stem, wanted.parent)
             try:
-                with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+                with open(descriptor, "wb") as file:
                     torch.save({"format": FORMAT, **content}, file)
-                partial.replace(target)
+                    os.fsync(file)
+                return _publish(Path(partial), wanted).relative_to(self.path).as_posix()
             finally:
-                partial.unlink(missing_ok=True)
+                Path(partial).unlink(missing_ok=True)
         except (OSError, RuntimeError) as error:  # torch reports a full disk as RuntimeError.
             self._warn(error)
             return None
-        return f"batches/{target.name}"
 
     def _append(self, name: str, record: Mapping[str, Any]) -> None:
         line = json.dumps({"format": FORMAT, **strict(record)}, allow_nan=False).encode() + b"\n"
@@ -93,6 +99,20 @@ class OutputFolder:
                 f"Cannot write to {self.path} ({error}). Training goes on, and the guard's `incidents` list is kept. "
                 "Free some space or choose another output_dir."
             )
+
+
+def _publish(partial: Path, wanted: Path) -> Path:
+    """Give a finished file the first free name. A link fails if another process has just taken that name."""
+    for number in count(1):
+        target = wanted if number == 1 else wanted.with_stem(f"{wanted.stem}_{number}")
+        try:
+            os.link(partial, target)
+            break
+        except OSError:
+            if not os.path.lexists(target):  # This file system has no links.
+                partial.replace(target)
+                break
+    return target
 
 
 def _records(path: Path) -> Iterator[dict[str, Any]]:
@@ -132,12 +152,7 @@ def read_incidents(path: str | os.PathLike[str]) -> list[Incident]:
 def read_runs(folder: str | os.PathLike[str]) -> list[Run]:
     """The runs recorded in an output folder, oldest first. An incident that several ranks wrote appears once."""
     folder = Path(folder)
-    incidents: dict[str, dict[Any, Incident]] = {}
-    for path in sorted(folder.glob("incidents*.jsonl"), key=lambda path: (len(path.name), path.name)):
-        for line, incident in enumerate(read_incidents(path)):
-            seen = incident.evidence
-            key = (seen.get("time", (path.name, line)), incident.iteration, incident.rank, incident.action)
-            incidents.setdefault(seen.get("run", ""), {}).setdefault(key, incident)
+    incidents, alerts = _by_run(folder, "incidents"), _by_run(folder, "alerts")
     points: dict[str, list[Point]] = {}
     tallies: dict[str, Tally] = {}
     if (folder / HISTORY).exists():
@@ -145,11 +160,19 @@ def read_runs(folder: str | os.PathLike[str]) -> list[Run]:
             points.setdefault(record["run"], []).extend(Point(*point) for point in record["points"])
             tallies[record["run"]] = Tally(**_known(Tally, record["tally"]))
     return [
-        Run(
-            id=run,
-            incidents=tuple(sorted(incidents.get(run, {}).values(), key=lambda item: item.evidence.get("time", ""))),
-            points=tuple(points.get(run, ())),
-            tally=tallies.get(run),
-        )
-        for run in sorted({*incidents, *tallies})
+        Run(run, incidents.get(run, ()), tuple(points.get(run, ())), tallies.get(run), alerts.get(run, ()))
+        for run in sorted({*incidents, *alerts, *tallies})
     ]
+
+
+def _by_run(folder: Path, name: str) -> dict[str, tuple[Incident, ...]]:
+    runs: dict[str, dict[Any, Incident]] = {}
+    for path in sorted(folder.glob(f"{name}*.jsonl"), key=lambda path: (len(path.name), path.name)):
+        for line, incident in enumerate(read_incidents(path)):
+            seen = incident.evidence
+            key = (seen.get("time", (path.name, line)), incident.iteration, incident.rank, incident.action)
+            # One batch can hold several failed cases.
+            runs.setdefault(seen.get("run", ""), {}).setdefault((*key, incident.cause, incident.samples), incident)
+    return {
+        run: tuple(sorted(found.values(), key=lambda one: one.evidence.get("time", ""))) for run, found in runs.items()
+    }

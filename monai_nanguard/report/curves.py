@@ -1,4 +1,4 @@
-"""Draws a run's loss, gradient norm and loss scale, with its incidents marked."""
+"""Draws a run's loss, gradient norm and loss scale, with its incidents and alerts marked."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ _MARKS = {
     "skipped": ("skipped", "#d97706", "v"),
     "repaired": ("repaired", "#0f9d76", "o"),
     "voided": ("validation voided", "#64748b", "s"),
+    "excluded": ("case excluded", "#0891b2", "P"),
+    "warned": ("alert", "#db2777", "^"),
     "rolled_back": ("rolled back", "#7c3aed", "D"),
     "stopped": ("stopped", "#c81e3c", "X"),
 }
@@ -46,7 +48,10 @@ def draw_curves(run: Run) -> str | None:
     curves = {title: columns[name] for name, title in _CURVES.items() if not np.isnan(columns[name]).all()}
     if not curves:
         return None
-    marks = {action: [item.iteration for item in run.incidents if item.action == action] for action in _MARKS}
+    marks: dict[str, list[int]] = {action: [] for action in _MARKS}
+    for incident in (*run.incidents, *run.alerts):
+        if incident.action in marks and incident.kind != "prediction":
+            marks[incident.action].append(incident.evidence.get("training_iteration", incident.iteration))
     marks = {action: steps for action, steps in marks.items() if steps}
     heights = [0.2 * len(marks) + 0.1] * bool(marks) + [1.6] * len(curves)
     figure = Figure(figsize=(9.6, sum(heights) + 0.7), layout="constrained")

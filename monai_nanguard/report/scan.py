@@ -14,6 +14,7 @@ from rich.text import Text
 from monai_nanguard.logs import printable
 from monai_nanguard.report.page import render
 from monai_nanguard.report.pictures import paint
+from monai_nanguard.report.scan_overview import overview_of
 from monai_nanguard.scan.output import counted, write_whole
 from monai_nanguard.scan.result import Finding, ScanResult
 
@@ -59,9 +60,8 @@ def write_scan_page(result: ScanResult, path: str | os.PathLike[str]) -> Path:
     pictured = [(finding, paint(result.slices[finding])) for finding in shown]
     level = "error" if result.errors else "good" if result.ok else "warning"
     remedies = _remedies(result.findings)
-    html = render(
-        "scan.html", result=result, level=level, rows=rows, left_out=left_out, pictured=pictured, remedies=remedies
-    )
+    findings = {"rows": rows, "left_out": left_out, "pictured": pictured, "remedies": remedies}
+    html = render("scan.html", result=result, level=level, overview=overview_of(result), **findings)
     return write_whole(path, html, private=bool(pictured))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from monai_nanguard.errors import ArgumentError, NanGuardError
 from monai_nanguard.incidents.files import HISTORY, read_runs
-from monai_nanguard.incidents.records import Incident, Run, some
+from monai_nanguard.incidents.records import Incident, Run, by_file, some
 from monai_nanguard.logs import printable
 from monai_nanguard.report.batches import view_batch
 from monai_nanguard.report.curves import draw_curves
@@ -21,6 +21,7 @@ from monai_nanguard.scan.output import counted, write_whole
 _RUNS_WITH_CURVES = 8
 _MOST_BATCHES = 12
 _GROUPS_IN_TERMINAL = 5
+_FILES_IN_TERMINAL = 10
 _EVIDENCE = {
     "recent_losses": "Recent losses",
     "recent_grad_norms": "Recent gradient norms",
@@ -63,7 +64,9 @@ def write_report(
         room -= len(batches)
         curves = draw_curves(verdict.run) if position < _RUNS_WITH_CURVES else None
         sections.append({"verdict": verdict, "curves": curves, "batches": batches, "saved": len(saved)})
-    html = render("training.html", folder=folder.resolve().name, sections=sections, evidence=_evidence, when=when)
+    html = render(
+        "training.html", folder=folder.resolve().name, sections=sections, evidence=_evidence, when=when, by_file=by_file
+    )
     fix = "Name another place with --html FILE."
     path = write_whole(page or folder / "report.html", html, private=room < _MOST_BATCHES, fix=fix)
     if show:
@@ -77,7 +80,15 @@ def summarize(verdicts: list[Verdict]) -> str:
     lines = [f"{first.name}: " * bool(others) + f"{first.title}.", *first.facts, *first.warnings]
     if first.lead:
         lines += ["", *str(first.lead).split("\n")]
-    if len(first.run.incidents) > 1:
+    for heading, files in first.cases.items():
+        lines += [
+            "",
+            f"{heading}:",
+            *(f"  {file} ({found[0].cause})" for file, found in list(files.items())[:_FILES_IN_TERMINAL]),
+        ]
+        if len(files) > _FILES_IN_TERMINAL:
+            lines.append(f"  and {len(files) - _FILES_IN_TERMINAL:,} more")
+    if len(first.run.incidents) + len(first.run.alerts) > 1:
         lines += ["", "By cause and origin:", *(f"  {group}" for group in first.groups[:_GROUPS_IN_TERMINAL])]
         if smaller := first.groups[_GROUPS_IN_TERMINAL:]:
             lines.append(f"  and {counted(len(smaller), 'smaller group')}")

@@ -6,9 +6,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from monai_nanguard.explain.patterns import Group, Groups, headline, heavy_loss, patterns
-from monai_nanguard.incidents.records import Incident, Run
+from monai_nanguard.incidents.records import Incident, Run, Tally
+from monai_nanguard.incidents.summary import (
+    Group,
+    Groups,
+    StepsToStop,
+    death,
+    has_overflow_pattern,
+    headline,
+    heavy_loss,
+    pattern_lines,
+)
 from monai_nanguard.scan.output import counted
+
+_LOSSES = {
+    "prediction": "Failed predictions",
+    "voided": "Void validations",
+    "excluded": "Cases excluded from validation",
+}
 
 
 @dataclass(frozen=True)
@@ -18,12 +33,13 @@ class Verdict:
     Attributes:
         run: Its records.
         name: What to call it among the runs of its folder.
-        level: `"good"`, `"warning"` if it went on after incidents, or `"error"` if it was stopped.
+        level: `"good"`, `"warning"` if it went on, or `"error"` if it was stopped, died or left predictions out.
         title: The verdict in a few words.
         facts: Sentences on the counts and the reason for a stop.
         warnings: Sentences on patterns and on lost training.
-        lead: The incident whose fix matters most: the one that stopped the run, or the most frequent kind.
-        groups: The incidents by cause and origin, largest first.
+        lead: The incident whose fix matters most: the stop, or one of the dominant cause, or an alert.
+        groups: The incidents and alerts by cause and origin, largest first.
+        cases: The failed predictions, void validations and excluded cases, by heading and then by file.
     """
 
     run: Run
@@ -34,12 +50,13 @@ class Verdict:
     warnings: list[str]
     lead: Incident | None
     groups: list[Group]
+    cases: dict[str, dict[str, list[Incident]]]
 
 
 def judge_all(runs: Sequence[Run]) -> list[Verdict]:
-    """The verdicts on a folder's runs: first the latest that had incidents, then the others, newest first."""
+    """The verdicts on a folder's runs: first the latest that was not healthy, then the others, newest first."""
     verdicts = [_judge(run, _name(run, number, len(runs))) for number, run in enumerate(runs, 1)][::-1]
-    first = next((index for index, verdict in enumerate(verdicts) if verdict.run.incidents), 0)
+    first = next((index for index, verdict in enumerate(verdicts) if verdict.level != "good"), 0)
     return [verdicts.pop(first), *verdicts]
 
 
@@ -61,30 +78,71 @@ def _name(run: Run, number: int, runs: int) -> str:
 
 def _judge(run: Run, name: str) -> Verdict:
     tally, incidents = run.tally, run.incidents
-    groups = Groups(incidents).largest_first()
     stop = next((incident for incident in reversed(incidents) if incident.action == "stopped"), None)
-    facts, warnings = [], []
-    tallied = tally.bad_steps + tally.repaired + tally.voided if tally else 0
+    if stop:  # Earlier releases gave a stop the cause of its own step.
+        stop = StepsToStop(incidents).with_dominant_cause(stop)
+    failed = [incident for incident in incidents if incident.kind == "prediction"]
+    # What ruins a run comes before a step that was skipped at no cost, and an alert is about such a ruin.
+    serious = [incident for incident in incidents if incident.action in ("rolled_back", "voided")]
+    steps = incidents if serious or not run.alerts else ()
+    lead = stop or Groups(failed or steps).dominant() or next(iter(run.alerts), None)
+    level, title = _title(run, stop, len(failed), leads_with_alert=lead is not None and lead.kind == "alert")
+    warnings = pattern_lines(tally) if tally else []
+    # A run that stopped at its first bad step threw nothing away, however short it was.
+    if tally and _counted_incidents(tally) > 1 and (lost := heavy_loss(tally)):
+        warnings.append(lost)
+    groups = Groups((*incidents, *run.alerts)).largest_first()
+    return Verdict(run, name, level, title, _facts(run), warnings, lead, groups, _cases(incidents))
+
+
+def _counted_incidents(tally: Tally) -> int:
+    return tally.bad_steps + tally.repaired + tally.voided + tally.excluded + tally.failed_predictions
+
+
+def _facts(run: Run) -> list[str]:
+    tally = run.tally
     if tally is None:
-        facts.append("There is no history.jsonl for this run, so its curves and its number of steps are unknown.")
-    else:
-        facts.append(headline(tally))
-        if incidents and not tallied:
-            facts = [f"The history ends after {counted(tally.steps, 'step')}, before the first incident."]
-        if tallied and not incidents:
-            facts.append("Its incidents are not in this folder, so their causes are unknown.")
-        if tally.stop_reason:
-            facts.append(f"Reason for the stop: {tally.stop_reason.rstrip('.')}.")
-        warnings = [f"Pattern: {pattern}." for pattern in patterns(tally)]
-        # A run that stopped at its first bad step threw nothing away, however short it was.
-        if tallied > 1 and (lost := heavy_loss(tally)):
-            warnings.append(lost)
-    # The records cannot tell a finished run from one that is going on or was killed, so no title claims to.
-    if stop or (tally and tally.stop_reason):
-        level, title = "error", "The guard stopped the run" + (f" at iteration {stop.iteration:,}" if stop else "")
-    elif incidents or tallied:
-        level, title = "warning", f"The guard caught {counted(len(incidents) or tallied, 'incident')}"
-        title += " and training went on"
-    else:
-        level, title = "good", "No bad steps"
-    return Verdict(run, name, level, title, facts, warnings, stop or (groups[0].first if groups else None), groups)
+        return ["There is no history.jsonl for this run, so its curves and its number of steps are unknown."]
+    facts = [headline(tally)]
+    if run.incidents and not _counted_incidents(tally):
+        facts = [f"The history ends after {counted(tally.steps, 'step')}, before the first incident."]
+    if (_counted_incidents(tally) and not run.incidents) or (tally.alerts and not run.alerts):
+        facts.append("Their records are not in this folder, so their causes are unknown.")
+    if tally.stop_reason:
+        facts.append(f"Reason for the stop: {tally.stop_reason.rstrip('.')}.")
+    return [*facts, *filter(None, [death(tally)])]
+
+
+def _title(run: Run, stop: Incident | None, failed: int, leads_with_alert: bool) -> tuple[str, str]:
+    """The records cannot tell a finished run from one that is going on or was killed, so no title claims to."""
+    tally = run.tally or Tally()
+    if stop or tally.stop_reason:
+        return "error", "The guard stopped the run" + (f" at iteration {stop.iteration:,}" if stop else "")
+    if tally.died_of:
+        return "error", "The run died of an exception"
+    if failed := max(failed, tally.failed_predictions):
+        return "error", f"{counted(failed, 'prediction')} failed"
+    caught, alerts = len(run.incidents) or _counted_incidents(tally), len(run.alerts) or tally.alerts
+    if leads_with_alert or (alerts and not caught):
+        return (
+            "warning",
+            f"The guard gave {counted(alerts, 'alert')}, and did not act on {'it' if alerts == 1 else 'them'}",
+        )
+    if caught:
+        is_training = tally.steps or any(incident.kind == "step" for incident in run.incidents)
+        return "warning", f"The guard caught {counted(caught, 'incident')}" + " and training went on" * bool(
+            is_training
+        )
+    if has_overflow_pattern(tally):
+        return "warning", "The scaler keeps skipping one kind of batch"
+    if not tally.steps and (tally.predictions or tally.validations):
+        return "good", "No failed predictions" if tally.predictions else "No bad validations"
+    return "good", "No bad steps"
+
+
+def _cases(incidents: Sequence[Incident]) -> dict[str, dict[str, list[Incident]]]:
+    cases: dict[str, dict[str, list[Incident]]] = {heading: {} for heading in _LOSSES.values()}
+    for incident in (incident for incident in incidents if incident.kind in _LOSSES):
+        for file in incident.files or [f"an unnamed case in batch {incident.iteration:,}"]:
+            cases[_LOSSES[incident.kind]].setdefault(file, []).append(incident)
+    return {heading: files for heading, files in cases.items() if files}

@@ -15,7 +15,7 @@ from monai_nanguard.scan.cases import MAX_VOXELS
 from monai_nanguard.scan.plans import make_plan
 from monai_nanguard.scan.result import ScanResult
 from monai_nanguard.scan.runner import run_plan
-from monai_nanguard.scan.sources import find_cases
+from monai_nanguard.scan.sources.paths import find_cases
 
 
 def scan_dataset(
@@ -71,7 +71,7 @@ def scan_bundle(
     """Scan a bundle's training data through its preprocessing, and any other `paths` as files."""
     _check_counts(draws, workers, max_voxels)
     from monai_nanguard.scan import bundles  # Here, since scanning files needs no torch.
-    from monai_nanguard.scan.datasets import take_apart
+    from monai_nanguard.scan.sources.datasets import take_apart
 
     files = bundles.config_files(configs)
     also = find_cases(paths, _folder(data_root)) if paths else []

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from monai_nanguard.scan.result import Finding, worst_first
 
 if TYPE_CHECKING:
     from monai_nanguard.scan.slices import Slice
+    from monai_nanguard.scan.summaries import Summary
 
 # About 15 times a whole-body CT of 512 x 512 x 1,000.
 MAX_VOXELS = 4_000_000_000
@@ -24,12 +25,44 @@ class Member(NamedTuple):
         label: Whether it is a label.
         key: The key or column that listed it.
         series: If it stands for one of many series in its folder, all the files of that series.
+        origin: Whether it was found in a folder, named among other paths, or listed as something to train on.
+        layout: The version of nnU-Net that preprocessed it, which tells how its arrays are laid out.
     """
 
     path: str
     label: bool = False
     key: str | None = None
     series: tuple[str, ...] = ()
+    origin: Literal["found", "named", "listed"] = "found"
+    layout: Literal["", "nnunet_v1", "nnunet_v2"] = ""
+
+
+class Task(NamedTuple):
+    """What a `dataset.json` declares.
+
+    Attributes:
+        file: Its path.
+        classes: The values that labels may hold, or `None` if it does not say.
+        channels: The names of the modalities, in order.
+    """
+
+    file: str
+    classes: frozenset[int] | None
+    channels: tuple[str, ...]
+
+
+class Box(NamedTuple):
+    """One box of a detection list.
+
+    Attributes:
+        key: The key or first column that holds it.
+        numbers: As listed, with NaN for what is no number.
+        mode: `"size"` or an order of corners such as `"xyzxyz"`, if the list says which.
+    """
+
+    key: str
+    numbers: tuple[float, ...]
+    mode: str = ""
 
 
 class Case(NamedTuple):
@@ -40,12 +73,16 @@ class Case(NamedTuple):
         loose: Whether a label need only fit one of the images, since it is a guess that they all share a grid.
         row: Its entry in a list, which may hold more than files, such as a class or boxes.
         files_only: Whether it is kept out of the preprocessing.
+        task: What its dataset declares.
+        boxes: The boxes of all rows that list it.
     """
 
     members: tuple[Member, ...]
     loose: bool = False
     row: Mapping[Any, Any] | None = None
     files_only: bool = False
+    task: Task | None = None
+    boxes: tuple[Box, ...] = ()
 
 
 def case_name(case: Case, number: int) -> str:
@@ -55,18 +92,20 @@ def case_name(case: Case, number: int) -> str:
 
 @dataclass
 class Harvest:
-    """The findings of some cases. Harvests add up to the same whole in any order."""
+    """The findings and summaries of some cases. Harvests add up to the same whole in any order."""
 
     scanned: int = 0
     files: set[str] = field(default_factory=set)
     findings: set[Finding] = field(default_factory=set)
     slices: dict[Finding, tuple[Slice, ...]] = field(default_factory=dict)
+    summaries: list[Summary] = field(default_factory=list)
 
     def add(self, other: Harvest) -> None:
         """Take over another harvest. Pictures are kept for the worst findings only, which bounds the memory."""
         self.scanned += other.scanned
         self.files |= other.files
         self.findings |= other.findings
+        self.summaries += other.summaries
         if other.slices:
             slices = {**self.slices, **other.slices}
             self.slices = {finding: slices[finding] for finding in sorted(slices, key=worst_first)[:MOST_PICTURES]}

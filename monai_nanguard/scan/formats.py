@@ -9,6 +9,7 @@ _SUFFIXES = {
     "nrrd": ".nrrd .nhdr",
     "dicom": ".dcm .dicom .ima",
     "numpy": ".npy .npz",
+    "blosc2": ".b2nd",
     "picture": ".png .jpg .jpeg .bmp .tif .tiff",
     "itk": ".mha .mhd",
 }

@@ -1,9 +1,10 @@
-"""What the scan and the reports share for their output: wording counts, and writing a file whole or not at all."""
+"""What the scan and the reports share for their output: wording numbers, and writing a file whole or not at all."""
 
 from __future__ import annotations
 
 import os
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 
 from monai_nanguard.errors import NanGuardError
@@ -12,6 +13,26 @@ from monai_nanguard.errors import NanGuardError
 def counted(number: int, noun: str) -> str:
     """`1 file`, `1,200 files`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def sentence(clause: str) -> str:
+    """A clause as a sentence."""
+    return f"{clause[0].upper()}{clause[1:]}."
+
+
+def spell_number(value: float) -> str:
+    """`0.781`, `3,071`, `1.2e+09`."""
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e7 else f"{value + 0.0:.3g}"
+
+
+def spell_range(ends: Iterable[float]) -> str:
+    """`-1,024 to 3,071`."""
+    return " to ".join(map(spell_number, ends))
+
+
+def spell_spacing(spacing: Iterable[float]) -> str:
+    """`0.8 x 0.8 x 3`."""
+    return " x ".join(map(spell_number, spacing))
 
 
 def write_whole(path: str | os.PathLike[str], text: str, *, private: bool = False, fix: str = "") -> Path:

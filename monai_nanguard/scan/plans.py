@@ -10,9 +10,10 @@ from typing import Any
 
 from monai_nanguard.errors import ArgumentError
 from monai_nanguard.scan.cases import Case
-from monai_nanguard.scan.checks import FileJob
-from monai_nanguard.scan.records import cases_of_rows
-from monai_nanguard.scan.sources import find_cases
+from monai_nanguard.scan.file_job import FileJob
+from monai_nanguard.scan.sources.paths import find_cases
+from monai_nanguard.scan.sources.records import cases_of_rows
+from monai_nanguard.scan.sources.tasks import with_tasks
 from monai_nanguard.scan.workers import Job
 from monai_nanguard.tensors.memory import is_array
 
@@ -40,7 +41,7 @@ def make_plan(
     else:
         items = list(source) if isinstance(source, list | tuple) else source
         if not isinstance(items, list):
-            from monai_nanguard.scan.datasets import take_apart  # Here, since scanning files needs no torch.
+            from monai_nanguard.scan.sources.datasets import take_apart  # Here, since scanning files needs no torch.
 
             items, own = take_apart(source)
             transforms = own + [extra for extra in transforms if not any(extra is step for step in own)]
@@ -49,13 +50,14 @@ def make_plan(
             items = [
                 _item(case) if case.members and case.row else item for case, item in zip(cases, items, strict=True)
             ]
+    cases = with_tasks(cases)
     known = {os.path.abspath(member.path) for case in cases for member in case.members}
     others = [case for case in also if any(os.path.abspath(member.path) not in known for member in case.members)]
     cases = [*cases, *(case._replace(files_only=True) for case in others)]
     if not transforms and isinstance(items, list) and not any(map(_has_arrays, items)):
         return Plan(FileJob(cases, max_voxels), cases)
-    from monai_nanguard.scan.datasets import is_guarded
-    from monai_nanguard.scan.pipeline import PipelineJob
+    from monai_nanguard.scan.preprocessing.pipeline import PipelineJob
+    from monai_nanguard.scan.sources.datasets import is_guarded
 
     drawn = bool(transforms) or not isinstance(items, list)
     return Plan(PipelineJob(cases, items, transforms, draws, max_voxels, is_guarded(source)), cases, draws * drawn)

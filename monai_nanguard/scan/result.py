@@ -11,15 +11,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from monai_nanguard.errors import NanGuardError
-from monai_nanguard.incidents.files import FORMAT, check_format, strict
+from monai_nanguard.incidents.files import strict
 from monai_nanguard.logs import printable
 from monai_nanguard.scan.output import counted, write_whole
 
 if TYPE_CHECKING:
     from monai_nanguard.scan.slices import Slice
+    from monai_nanguard.scan.summaries import Group
 
+FORMAT = 1
 SEVERITIES = ("error", "warning", "note")
-# What ruins a model in silence comes before what merely raises.
+# What ruins a model in silence comes before what merely raises. Other kinds follow, by name.
 KINDS = ("nan", "inf", "affine", "empty", "unreadable", "mismatch", "blank", "half_range")
 
 
@@ -29,12 +31,13 @@ class Finding:
 
     Attributes:
         file: Its path, starting as the source's did. For a DICOM series, the folder or the first slice.
-        kind: `"nan"`, `"inf"`, `"affine"`, `"empty"`, `"unreadable"`, `"mismatch"`, `"blank"` or `"half_range"`.
+        kind: `"nan"`, `"inf"`, `"affine"`, `"empty"`, `"unreadable"`, `"mismatch"`, `"blank"`, `"half_range"`,
+            `"box"`, `"label_values"`, `"outlier"` or `"series"`.
         severity: `"error"`, `"warning"` or `"note"`.
         message: What was seen.
         advice: What to do.
         key: The key or column under which the file was listed.
-        transform: The guilty transform. `None` if the fault is in the file.
+        transform: The transform at fault. `None` if the fault is in the file.
         share: The share of the voxels that are affected, or of the crops that were blank.
     """
 
@@ -53,7 +56,8 @@ class Finding:
 
 def worst_first(finding: Finding) -> tuple[Any, ...]:
     """The sort key of findings. It leaves no ties, so the order does not depend on which worker was faster."""
-    rank = SEVERITIES.index(finding.severity), KINDS.index(finding.kind), -(finding.share or 0.0)
+    place = KINDS.index(finding.kind) if finding.kind in KINDS else len(KINDS)
+    rank = SEVERITIES.index(finding.severity), place, finding.kind, -(finding.share or 0.0)
     return *rank, finding.file, finding.message, finding.key or ""
 
 
@@ -68,6 +72,7 @@ class ScanResult:
         scanned: How many of those were checked. It is less than `cases` after Ctrl-C.
         draws: How often the random transforms were drawn for each case. 0 if only files were checked.
         slices: Pictures for the worst findings. They are patient data, so the JSON file leaves them out.
+        groups: Each volume's range, spacing and label values, for the HTML page. The JSON file leaves them out too.
     """
 
     findings: tuple[Finding, ...]
@@ -76,6 +81,7 @@ class ScanResult:
     scanned: int
     draws: int = 0
     slices: Mapping[Finding, tuple[Slice, ...]] = field(default_factory=dict, compare=False, repr=False)
+    groups: tuple[Group, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def errors(self) -> tuple[Finding, ...]:
@@ -117,10 +123,14 @@ class ScanResult:
         try:
             stored = json.loads(Path(path).expanduser().read_bytes())
             rows = stored["findings"]
-            check_format(stored, path)
+            if stored.get("format") != FORMAT:
+                raise NanGuardError(
+                    f"{path} has format {stored.get('format')!r}, and this release of monai-nanguard reads format "
+                    f"{FORMAT}. If a later release wrote it, upgrade."
+                )
             findings = tuple(Finding(**{name: row[name] for name in names if name in row}) for row in rows)
             return cls(findings, stored["files"], stored["cases"], stored["scanned"], stored["draws"])
         except OSError as error:
             raise NanGuardError(f"Cannot read {path}: {error.strerror}.") from error
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise NanGuardError(f"{path} is no result of `nanguard scan --json`, or is cut short: {error!r}") from error

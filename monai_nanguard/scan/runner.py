@@ -9,11 +9,13 @@ import pickle
 
 from monai_nanguard.logs import logger
 from monai_nanguard.scan.cases import Case, Harvest, case_name
+from monai_nanguard.scan.checks import checks_of, run_checks
 from monai_nanguard.scan.formats import format_by_name
 from monai_nanguard.scan.plans import Plan
 from monai_nanguard.scan.progress import progress
 from monai_nanguard.scan.ranks import Team, ranks_on_this_host
 from monai_nanguard.scan.result import Finding, ScanResult, worst_first
+from monai_nanguard.scan.summaries import group_summaries
 from monai_nanguard.scan.workers import FORKS, Died, run_all, usable_cores
 
 _DIED = "Open the case on its own. Either a file is damaged, or it needs more memory than this machine has."
@@ -38,8 +40,10 @@ def run_plan(plan: Plan, workers: int | None) -> ScanResult:
         if interrupted:
             break
     team.collect(whole, interrupted)
+    groups = group_summaries(plan.cases, whole.summaries)
+    whole.note(run_checks("check_dataset", plan.cases, groups))
     findings = tuple(sorted(whole.findings, key=worst_first))
-    return ScanResult(findings, len(whole.files), len(plan.cases), whole.scanned, plan.draws, whole.slices)
+    return ScanResult(findings, len(whole.files), len(plan.cases), whole.scanned, plan.draws, whole.slices, groups)
 
 
 def _prepare_workers(plan: Plan, workers: int | None) -> int:
@@ -52,8 +56,11 @@ def _prepare_workers(plan: Plan, workers: int | None) -> int:
         except Exception as error:
             logger.warning(f"The scan runs in this process alone, since its transforms cannot be pickled: {error}")
             return 0
-    elif any(format_by_name(item.path) not in ("nibabel", "numpy") for case in plan.cases for item in case.members):
+    elif any(
+        format_by_name(item.path) not in ("nibabel", "numpy", "blosc2") for case in plan.cases for item in case.members
+    ):
         importlib.import_module("monai.data")  # Once, and not in each worker.
+    checks_of("check_volume")  # Imported once, too.
     return workers or max(usable_cores() // ranks_on_this_host(), 1)
 
 

@@ -23,6 +23,8 @@ Job = Callable[[int], Harvest]
 
 # Forked workers start at once, take lambdas, and need no `__main__` guard. Only on Linux is forking safe.
 FORKS = sys.platform == "linux"
+# On Windows, `wait` takes at most 63 handles, and a worker has two.
+MOST_WORKERS = 30 if sys.platform == "win32" else sys.maxsize
 
 
 class Died(NamedTuple):
@@ -65,7 +67,7 @@ def _run(job: Job, numbers: Iterable[int], workers: int) -> Generator[tuple[int,
     alive: list[_Worker] = []
     try:
         while waiting or alive:
-            while waiting and len(alive) < workers:
+            while waiting and len(alive) < min(workers, MOST_WORKERS):
                 alive.append(_Worker(job))
                 alive[-1].give(waiting.popleft())
             ready = wait([handle for worker in alive for handle in worker.handles])

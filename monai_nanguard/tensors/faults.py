@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from monai_nanguard.tensors.memory import bare, size
 
 KINDS = ("nan", "inf", "empty", "blank", "affine", "half_range")
 
+Role = Literal["image", "target", "unknown"]
+
+# Those for NaN and Inf are safe only for an image with few of them. `advice_for` knows the others.
 ADVICE = {
     "nan": "Put FillNonFinited right after LoadImaged: intensity scaling turns one NaN into a whole volume of them.",
     "inf": "Put FillNonFinited right after LoadImaged: it clamps Inf to the finite range before scaling spreads it.",
@@ -24,6 +27,30 @@ ADVICE = {
     "affine": "Repair the file's header: resampling with this affine gives a constant or distorted volume.",
     "half_range": "Scale or clip the intensities before the network: under float16 autocast these values become Inf.",
 }
+_MASK = (
+    "Do not fill a target: the network would learn the filled value. If these voxels mean 'missing', mask them before "
+    "the loss, with `known = label.isfinite(); pred, label = pred.where(known, 0), label.where(known, 0)`, and leave "
+    "the target out of this check. Otherwise export it again, or drop the case."
+)
+_IF_TARGET = "If it is a target and not an image, do not fill it: mask these voxels before the loss."
+_TOO_FEW_LEFT = (
+    "Too few voxels are finite to fill or mask the others. Export the case again, with a number for its background, "
+    "or drop it."
+)
+
+
+def is_mostly_lost(bad: int, total: int, role: Role) -> bool:
+    """Whether so many voxels are non-finite that nothing can stand in for them. A target may be sparse by design."""
+    return bad >= total if role == "target" else 2 * bad >= total
+
+
+def advice_for(kind: str, bad: int, total: int, role: Role) -> str:
+    """What to do about a fault of this kind, in a volume of `total` voxels of which `bad` are non-finite."""
+    if kind not in ("nan", "inf"):
+        return ADVICE[kind]
+    if is_mostly_lost(bad, total, role):
+        return _TOO_FEW_LEFT
+    return {"image": ADVICE[kind], "target": _MASK, "unknown": f"{ADVICE[kind]} {_IF_TARGET}"}[role]
 
 
 @dataclass(frozen=True)
@@ -35,30 +62,28 @@ class Fault:
         text: The fact, as a clause: "153 of 1,071 voxels are NaN, within [0:17, 0:21, 0:3]".
         count: How many voxels are affected. 0 for `empty` and `affine`.
         box: The start and stop of those voxels on each axis, for `nan`, `inf` and `half_range`.
+        advice: What to do about it, in full sentences.
     """
 
     kind: str
     text: str
     count: int = 0
     box: values.Box | None = None
-
-    @property
-    def advice(self) -> str:
-        """What to do about it, in full sentences."""
-        return ADVICE[self.kind]
+    advice: str = ""
 
 
-def find_faults(array: Any, checks: Collection[str] = KINDS, affine: Any = None) -> list[Fault]:
+def find_faults(array: Any, checks: Collection[str] = KINDS, affine: Any = None, role: Role = "image") -> list[Fault]:
     """The faults of one volume, in the order of `KINDS`.
 
     Args:
         array: A tensor or NumPy array.
         checks: The kinds to look for.
         affine: The volume's voxel-to-world matrix, if it has one.
+        role: What the volume is to the network. It decides the advice.
     """
     array = bare(array)
     total = size(array)
-    faults = []
+    faults, nan, inf = [], 0, 0
     if ("nan" in checks or "inf" in checks) and not values.all_finite(array):
         nan, inf = values.count_non_finite(array)
         if nan and "nan" in checks:
@@ -77,7 +102,7 @@ def find_faults(array: Any, checks: Collection[str] = KINDS, affine: Any = None)
         faults.append(
             _located("half_range", what, values.count_where(array, values.beyond_half), array, values.beyond_half)
         )
-    return faults
+    return [replace(fault, advice=advice_for(fault.kind, nan + inf, total, role)) for fault in faults]
 
 
 def _located(kind: str, what: str, count: int, array: Any, test: values.Test) -> Fault:
@@ -91,5 +116,5 @@ def describe(faults: Sequence[Fault], subject: str = "") -> str:
     """A message of one line of facts, which starts with `subject`, and a line of advice for each remedy."""
     kinds = [fault.kind for fault in faults]
     facts = "; ".join(fault.text for fault in faults)
-    advice = [ADVICE[kind] for kind in kinds if kind != "inf" or "nan" not in kinds]
+    advice = [fault.advice for fault in faults if fault.kind != "inf" or "nan" not in kinds]
     return "\n".join([f"{subject or 'Bad volume'}: {facts}.", *advice])

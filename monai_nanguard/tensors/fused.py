@@ -9,22 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._foreach_utils import _group_tensors_by_device_and_dtype
 
-from monai_nanguard.tensors.memory import can_be_non_finite
+from monai_nanguard import torch_compat
+from monai_nanguard.tensors.memory import bare, can_be_non_finite
 from monai_nanguard.tensors.values import count_non_finite
 
 _WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 HALF = (torch.float16, torch.bfloat16)
-
-
-def stored_values(tensor: Tensor) -> Tensor:
-    """The dense values of a tensor of any layout."""
-    if tensor.is_sparse:
-        return tensor.coalesce()._values()
-    if tensor.is_mkldnn:
-        return tensor.to_dense()
-    return tensor if tensor.layout == torch.strided and not tensor.is_nested else tensor.values()
+LARGEST_NORM = 1.8e19  # Beyond this gradient norm, Adam's second moment overflows float32 and stays Inf.
 
 
 def non_finite_kinds(array: object) -> str | None:
@@ -32,7 +24,9 @@ def non_finite_kinds(array: object) -> str | None:
     if isinstance(array, float):
         return None if math.isfinite(array) else "NaN" if math.isnan(array) else "Inf"
     nan, inf = count_non_finite(array)
-    return " and ".join(["NaN"] * bool(nan) + ["Inf"] * bool(inf)) or None
+    if nan and inf:
+        return "NaN and Inf"
+    return "NaN" if nan else "Inf" if inf else None
 
 
 class Numbers:
@@ -63,20 +57,22 @@ class Probe:
         numbers = Numbers(len(tensors))
         if not tensors:
             return numbers
-        with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
-            dense: list[Any] = [t if t.layout is torch.strided else stored_values(t) for t in tensors]
-            for (_, dtype), (_, places) in _group_tensors_by_device_and_dtype([dense], with_indices=True).items():
-                group = [dense[place] for place in places]
+        with torch.no_grad(), torch_compat.without_subclasses():
+            dense: list[Any] = [t if t.layout is torch.strided else bare(t, stored_only=True) for t in tensors]
+            for (_, dtype), places in torch_compat.by_device_and_dtype(dense).items():
+                group = dense if len(places) == len(dense) else [dense[place] for place in places]
                 if dtype not in _WIDE and dtype not in HALF:
                     group = [tensor.float() for tensor in group]
-                norms = torch._foreach_norm(group, 2, dtype=torch.float32 if dtype in HALF else None)
-                self._queue(torch.stack(norms), numbers, places)
+                norms = torch_compat.norms(group, torch.float32 if dtype in HALF else None)
+                self._queue(torch.stack(tuple(norms)), numbers, places)
         return numbers
 
     def total(self, tensor: Tensor) -> Numbers:
         """A floating-point tensor's sum, the cheapest proof that all of it is finite."""
-        with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
-            dense = stored_values(tensor)
+        with torch.no_grad(), torch_compat.without_subclasses():
+            dense = (
+                tensor if tensor.layout is torch.strided and not tensor.is_nested else bare(tensor, stored_only=True)
+            )
             if dense.is_complex():
                 return self.copy(dense.sum().abs())
             return self.copy(dense.sum(dtype=None if dense.dtype in _WIDE else torch.float32))
@@ -84,7 +80,7 @@ class Probe:
     def copy(self, tensor: Tensor) -> Numbers:
         """The elements of a small real tensor."""
         numbers = Numbers(tensor.numel())
-        with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
+        with torch.no_grad(), torch_compat.without_subclasses():
             flat = tensor.reshape(-1)
             self._queue(flat if flat.dtype in _WIDE else flat.float(), numbers, range(len(flat)))
         return numbers
@@ -93,7 +89,7 @@ class Probe:
         """Fill in all the queued `Numbers`."""
         queued, self._queued = self._queued, {}
         for parts in queued.values():
-            with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
+            with torch.no_grad(), torch_compat.without_subclasses():
                 values = iter(torch.cat([part for part, _, _ in parts]).tolist())
             for _, numbers, places in parts:
                 if len(places) == len(numbers.values):
@@ -118,3 +114,14 @@ def non_finite(tensors: Iterable[Tensor]) -> list[Tensor]:
     norms = probe.norms(floats)
     probe.read()
     return confirmed(floats, norms)
+
+
+def device_is_lost(devices: Iterable[torch.device]) -> bool:
+    """Whether a device refuses all work, as a GPU does after a device-side assert."""
+    try:
+        for device in devices:
+            if device.type not in ("cpu", "meta"):
+                torch.zeros((), device=device).item()
+    except RuntimeError as error:
+        return not isinstance(error, torch.OutOfMemoryError)
+    return False

@@ -58,8 +58,13 @@ def bare(array: Any, *, stored_only: bool = False) -> Any:
             return np.stack([array[name] for name in array.dtype.names], axis=-1)
         return array
     torch = sys.modules["torch"]
-    with torch._C.DisableTorchFunctionSubclass():
+    if type(array) is torch.Tensor:
         tensor = array.detach()
+    else:
+        from monai_nanguard.torch_compat import without_subclasses  # Here, since it imports torch.
+
+        with without_subclasses():
+            tensor = array.detach()
     if type(tensor) is not torch.Tensor and hasattr(tensor, "to_local"):  # A distributed tensor: this rank's shard.
         tensor = tensor.to_local()
     if tensor.is_meta:

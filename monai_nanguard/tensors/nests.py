@@ -13,6 +13,7 @@ import torch
 Path = tuple[Any, ...]
 
 _LEAVES = (torch.Tensor, np.ndarray, np.number, float, complex)
+_SMALL = 1024  # Bytes.
 _DEEPEST = 12  # A nest may refer to itself.
 
 
@@ -61,6 +62,11 @@ def map_leaves(nest: Any, change: Callable[[Path, Any], Any], path: Path = ()) -
     return rebuilt
 
 
+def shallow_copy(batch: Any) -> Any:
+    """The batch as it is now, for a step that pops or replaces its entries."""
+    return copy(batch) if isinstance(batch, dict | list) else batch
+
+
 def spell(path: Path, root: str = "") -> str:
     """A path as people write it: `pred[0]`, `batch['image']`."""
     if not root and path and isinstance(path[0], str):
@@ -68,9 +74,38 @@ def spell(path: Path, root: str = "") -> str:
     return root + "".join(f"[{key!r}]" for key in path)
 
 
-def plain(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory as a detached `torch.Tensor`. Each op on a MetaTensor would copy its metadata."""
-    if type(tensor) is torch.Tensor:
-        return tensor.detach()
-    with torch._C.DisableTorchFunctionSubclass():
-        return tensor.detach()
+def tensors_in(values: Any) -> Iterator[torch.Tensor]:
+    """The tensors among an operator's arguments or results."""
+    if isinstance(values, torch.Tensor):
+        yield values
+    elif isinstance(values, list | tuple):
+        for value in values:
+            yield from tensors_in(value)
+
+
+def checked_leaves(output: Any, every_loss: bool = False) -> Iterator[tuple[Path, Any]]:
+    """The tensors and floats of a step's output that must be finite.
+
+    Of a dictionary with `loss` or `pred` these are only those two, since labels and metrics may hold NaN. With
+    `every_loss` they are also the entries whose name contains "loss".
+    """
+    if isinstance(output, Mapping) and ("loss" in output or "pred" in output):
+        others = [key for key in output if key != "loss" and "loss" in str(key).lower()] if every_loss else []
+        for key in ("loss", "pred", *others):
+            yield from leaves(output.get(key), (key,))
+    elif isinstance(output, list) and all(isinstance(item, Mapping) for item in output):
+        for item in output:  # A decollated output.
+            yield from checked_leaves(item, every_loss)
+    else:
+        yield from leaves(output)
+
+
+def without_large_device_tensors(nest: Any) -> Any:
+    """What may be kept of a batch or an output without taking memory from the next step. The rest becomes `None`."""
+
+    def change(_: Path, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor) or leaf.is_cpu:
+            return leaf
+        return leaf.detach() if leaf.layout == torch.strided and leaf.untyped_storage().nbytes() <= _SMALL else None
+
+    return map_leaves(nest, change)

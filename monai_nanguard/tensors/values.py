@@ -1,14 +1,14 @@
 """Checks on one tensor or NumPy array, of any dtype, byte order, strides and device. Imports no torch.
 
 A clean array is read once, in memory order, and nothing of its size is allocated. Counting and locating are for
-after a hit.
+after a hit. `all_finite`, `count_non_finite` and `is_blank` work on the tensor's device, and fetch only the result.
 """
 
 from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -21,6 +21,7 @@ from monai_nanguard.tensors.memory import (
     can_be_non_finite,
     has_torch_kernels,
     in_memory_order,
+    is_tensor,
     numpy_can_view,
     size,
     slabs,
@@ -32,6 +33,8 @@ HALF_MAX = 65504.0
 Box = tuple[tuple[int, int], ...]
 Test = Callable[[np.ndarray], np.ndarray]
 
+# A device gets a tensor in about 16 slabs: enough to keep their masks small, and too few to slow it by launches.
+_DEVICE_SLABS, _SMALLEST_SLAB, _LARGEST_SLAB = 16, 1 << 12, 1 << 22
 _FLATTEST_VOXEL = 1e-6  # Volume of a voxel with unit edges. Below it, the axes lie in one plane but for rounding.
 
 
@@ -46,6 +49,8 @@ def all_finite(array: Any) -> bool:
             return True
         if not (summed and numpy_can_view(array)):
             return all(map(math.isfinite, _tensor_range(array)))
+    elif _is_on_device(array):
+        return _count_on_device(array) == (0, 0)
     elif isinstance(array, np.ndarray) and array.itemsize > 2:
         with np.errstate(all="ignore"):
             if np.isfinite(array.sum()):
@@ -71,14 +76,35 @@ def count_non_finite(array: Any) -> tuple[int, int]:
     array = bare(array, stored_only=True)
     if not can_be_non_finite(array):
         return 0, 0
-    if has_torch_kernels(array) and not array.is_cpu:
-        return (0, 0) if all_finite(array) else (int(array.isnan().sum()), int(array.isinf().sum()))
+    if _is_on_device(array):
+        return (0, 0) if has_torch_kernels(array) and all_finite(array) else _count_on_device(array)
     nan = bad = 0
     for block in blocks(array):
         if found := block.size - int(np.count_nonzero(np.isfinite(block))):
             bad += found
             nan += int(np.count_nonzero(np.isnan(block)))
     return nan, bad - nan
+
+
+def _is_on_device(array: Any) -> bool:
+    return is_tensor(array) and not array.is_cpu
+
+
+def _device_slabs(tensor: Any) -> Iterator[Any]:
+    """Parts that cover a tensor once, in a dtype that every device can compare."""
+    limit = min(max(size(tensor) // _DEVICE_SLABS, _SMALLEST_SLAB), _LARGEST_SLAB)
+    is_float8 = tensor.element_size() == 1 and can_be_non_finite(tensor)
+    return (slab.float() if is_float8 else slab for slab in slabs(in_memory_order(tensor), limit))
+
+
+def _count_on_device(tensor: Any) -> tuple[int, int]:
+    """torch sums a mask by copying it to int64, which for the whole tensor would take twice its memory."""
+    counts = tensor.new_zeros(2, dtype=sys.modules["torch"].int64)
+    for slab in _device_slabs(tensor):
+        counts[0].add_(slab.isnan().sum())
+        counts[1].add_(slab.isfinite().sum())
+    nan, finite = counts.tolist()
+    return nan, size(tensor) - finite - nan
 
 
 def count_where(array: Any, test: Test) -> int:
@@ -93,7 +119,12 @@ def is_blank(array: Any) -> bool:
         return False
     sample = probe(array)
     first = sample[0]
-    return bool((sample == first).all()) and all((block == first).all() for block in blocks(array))
+    if not (sample == first).all():
+        return False
+    if _is_on_device(array):
+        corner = next(_device_slabs(array[(0,) * array.ndim]))
+        return bool(sys.modules["torch"].stack([(slab == corner).all() for slab in _device_slabs(array)]).all())
+    return all((block == first).all() for block in blocks(array))
 
 
 def probe(array: Any, count: int = 64) -> np.ndarray:
@@ -120,12 +151,12 @@ def _probe_places(shape: tuple[int, ...], count: int) -> tuple[np.ndarray, ...]:
 
 def _tensor_range(tensor: Any) -> tuple[float, float]:
     tensor = in_memory_order(tensor)
-    if tensor.is_contiguous() or not tensor.is_cpu:
+    if tensor.is_contiguous():
         low, high = tensor.aminmax()
-        return low.item(), high.item()
-    # aminmax copies a tensor with gaps, so it gets a slab at a time.
-    ends = np.array([[end.item() for end in slab.aminmax()] for slab in slabs(tensor, 4 * BLOCK)])
-    return float(ends.min()), float(ends.max())
+    else:  # aminmax copies a tensor with gaps, so it gets a slab at a time.
+        parts = slabs(tensor, 4 * BLOCK) if tensor.is_cpu else _device_slabs(tensor)
+        low, high = sys.modules["torch"].stack([end for part in parts for end in part.aminmax()]).aminmax()
+    return low.item(), high.item()
 
 
 def finite_range(array: Any) -> tuple[float, float] | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from monai.config import KeysCollection
@@ -12,11 +13,14 @@ from monai.utils import TransformBackends
 
 from monai_nanguard.errors import ArgumentError, BadVolumeError
 from monai_nanguard.logs import logger
-from monai_nanguard.tensors.faults import KINDS, describe, find_faults
+from monai_nanguard.tensors.faults import KINDS, Fault, Role, describe, find_faults, is_mostly_lost
+from monai_nanguard.tensors.memory import size
 from monai_nanguard.transforms import arguments, volumes
 
 DEFAULT_CHECKS = ("nan", "inf", "empty", "blank", "affine")
 _FINE_IN_A_LABEL = ("empty", "blank")
+_NIFTI_INTEGERS = (2, 4, 8, 256, 512, 768, 1024, 1280)  # Codes of the header's `datatype`.
+_TRACE = "Wrap the Compose in trace_transforms, which names the transform to fix."
 
 
 class _LeavesPendingOperations(LazyTrait):
@@ -70,19 +74,40 @@ class CheckVolume(Transform, _LeavesPendingOperations):
         if is_label or not volume.ndim:  # A single number is always constant.
             checks = tuple(check for check in checks if check not in _FINE_IN_A_LABEL)
         meta = volumes.metadata(volume, sample, key)
-        faults = find_faults(volume, checks, meta.get("affine"))
+        role: Role = "target" if is_label else volumes.role_of(key)
+        faults = find_faults(volume, checks, meta.get("affine"), role)
         if faults and self.action != "flag":
             file = volumes.file_of(volume, sample, key)
             channel = min((fault.box[0][0] for fault in faults if fault.box), default=0)
             if file and channel and _may_be_stacked(meta):
                 file += f" (or the file loaded with it as channel {channel})"
-            message = describe(faults, volumes.subject(file, key))
+            # Later channels may come from other files than the one whose header was kept.
+            was_finite = not channel and _is_stored_as_integers(meta)
+            message = describe(_blaming_transforms(faults, size(volume), role, was_finite), volumes.subject(file, key))
             if key not in (None, "image") and any(fault.kind in _FINE_IN_A_LABEL for fault in faults):
                 message += f"\nIf {key!r} is a label, add it to label_keys: labels may be empty or blank."
             if self.action == "raise":
                 raise BadVolumeError(message)
             logger.warning(message)
         return ",".join(fault.kind for fault in faults)
+
+
+def _blaming_transforms(faults: list[Fault], total: int, role: Role, was_finite: bool) -> list[Fault]:
+    """The faults with other advice, where a transform before this check must or may have made their NaN and Inf."""
+    non_finite = [fault for fault in faults if fault.kind in ("nan", "inf")]
+    if non_finite and was_finite:
+        advice = f"The file holds integers, so a transform made these values. {_TRACE}"
+    elif non_finite and is_mostly_lost(sum(fault.count for fault in non_finite), total, role):
+        advice = f"An earlier transform may have made or spread these values. {_TRACE} If the file itself holds them: "
+        advice += non_finite[0].advice
+    else:
+        return faults
+    return [replace(fault, advice=advice) if fault in non_finite else fault for fault in faults]
+
+
+def _is_stored_as_integers(meta: Mapping[str, Any]) -> bool:
+    code = meta.get("datatype")
+    return code is not None and size(code) == 1 and code in _NIFTI_INTEGERS
 
 
 def _may_be_stacked(meta: Mapping[str, Any]) -> bool:
@@ -99,7 +124,7 @@ class CheckVolumed(MapTransform, _LeavesPendingOperations):
         checks: Any of "nan", "inf", "empty", "blank", "affine" and "half_range".
         action: "raise" raises `BadVolumeError`, and "warn" logs its message. "warn" and "flag" write `{key}_issues`:
             the kinds found, joined by commas, or "" for a clean or missing entry.
-        label_keys: The keys that may be empty or blank.
+        label_keys: The keys that may be empty or blank, and that are never advised to be filled.
         allow_missing_keys: Pass over keys that a sample lacks.
 
     Example:
@@ -113,7 +138,7 @@ class CheckVolumed(MapTransform, _LeavesPendingOperations):
         keys: KeysCollection,
         checks: Sequence[str] | str = DEFAULT_CHECKS,
         action: str = "raise",
-        label_keys: KeysCollection = volumes.LABEL_KEYS,
+        label_keys: KeysCollection = ("label", "seg", "mask", "box"),
         allow_missing_keys: bool = False,
     ) -> None:
         super().__init__(arguments.key_names(keys), arguments.switch("allow_missing_keys", allow_missing_keys))

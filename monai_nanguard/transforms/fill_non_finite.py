@@ -62,8 +62,8 @@ class FillNonFinite(Transform):
         by_channel = self.channel_wise and array.ndim > 1
         parts, count = [], 0
         for channel, part in enumerate(array if by_channel else [array]):
-            mended, bad = filled(part, self.replacement)
-            parts.append(mended)
+            fixed, bad = filled(part, self.replacement)
+            parts.append(fixed)
             count += bad
             if bad / size(part) > self.warn_above:
                 where = volumes.subject(volumes.file_of(volume, sample, key), key)

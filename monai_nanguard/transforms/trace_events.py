@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from monai_nanguard.tensors.faults import ADVICE
-from monai_nanguard.transforms.volumes import subject
+from monai_nanguard.incidents.records import Story
+from monai_nanguard.tensors.faults import ADVICE, advice_for
+from monai_nanguard.transforms.volumes import role_of, subject
 
 _LONGEST_STORY = 5  # Events for one key. Each resampling spreads NaN a little further, which is no news.
+_NARROW_DTYPES = ("int8", "uint8", "int16", "uint16", "float16")
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class TraceEvent:
 
     Attributes:
         kind: "file" (it was there as loaded), "input" (it was there when the pipeline got the array), "made",
-            "spread", "hid" (it is gone, but nothing mended it), "filled" (a sanitizer mended it) or "blanked".
+            "spread", "hid" (it is gone, but nothing filled it), "filled" (a sanitizer replaced it) or "blanked".
         fault: "nan", "inf" (and no NaN), "blank", "empty" or "affine". The last comes only with "file" and "input".
         key: The sample's key as text, or None if the sample is a bare array.
         file: The path as loaded, or "" if it is not known.
@@ -46,6 +48,7 @@ class TraceEvent:
         after: The counts after it.
         cropped: Whether the transform left fewer spatial voxels than it got.
         source: For "spread" into a new key or a concatenation, the key that the values came from.
+        dtype: For "made", the dtype that the transform got, such as "int16".
     """
 
     kind: str
@@ -58,6 +61,7 @@ class TraceEvent:
     after: Counts
     cropped: bool = False
     source: str | None = None
+    dtype: str = ""
 
     @property
     def text(self) -> str:
@@ -97,26 +101,56 @@ def story(events: Sequence[TraceEvent]) -> str:
     return " ".join(sentences)
 
 
-def unmended(events: Sequence[TraceEvent]) -> list[TraceEvent]:
+def as_story(events: Sequence[TraceEvent], earlier: str = "") -> str:
+    """The story after an `earlier` one, with each key's file and fix as values. A plain "" if there is none."""
+    if not events:
+        return earlier
+    told = Story(f"{earlier} {story(events)}".strip())
+    first = {group[0].key: group[0] for group in _by_key(unfixed(events))}
+    told.files = {group[0].key or "": group[0].file for group in _by_key(events) if group[0].file}
+    told.fixes = {key or "": advice(first.get(event.source or key, event)) for key, event in first.items()}
+    if isinstance(earlier, Story):
+        told.files, told.fixes = {**told.files, **earlier.files}, {**told.fixes, **earlier.fixes}
+    return told
+
+
+def unfixed(events: Sequence[TraceEvent]) -> list[TraceEvent]:
     """The events that make the sample bad: NaN, Inf or no voxels, unless a sanitizer came in time."""
     serious: list[TraceEvent] = []
     for event in events:
         if event.kind == "filled":
             # The values may have come from other keys, such as the parts of a concatenation.
-            mended = {event.key, *(earlier.source for earlier in serious if earlier.key == event.key)}
-            serious = [earlier for earlier in serious if earlier.key not in mended]
+            fixed = {event.key, *(earlier.source for earlier in serious if earlier.key == event.key)}
+            serious = [earlier for earlier in serious if earlier.key not in fixed]
         elif event.fault in ("nan", "inf", "empty"):
             serious.append(event)
     return serious
 
 
 def advice(event: TraceEvent) -> str:
-    """What to do about the first of the `unmended` events."""
-    if event.fault == "empty" or event.kind == "file":
-        return ADVICE[event.fault]
+    """What to do about the first of the `unfixed` events."""
+    if event.fault == "empty":
+        return ADVICE["empty"]
+    if event.source is not None:
+        return f"The values came from key {event.source!r}. Trace that key too, to see where they began."
+    if event.kind not in ("file", "input"):
+        return f"The pipeline made this, not the file, and filling would only hide it. {_fix_for_transform(event)}"
+    text = advice_for(event.fault, event.after.bad, event.after.voxels, role_of(event.key))
     if event.kind == "input":
-        return "Put FillNonFinited first in the pipeline. If the sample comes from a persistent cache, clear that too."
-    return (
-        f"The pipeline made this, not the file. Check what {event.transform} does with this case's values, "
-        "or put FillNonFinited right after it."
-    )
+        text = text.replace("right after LoadImaged", "first in the pipeline")
+        text += " If the sample comes from a persistent cache, clear that too."
+    return text
+
+
+def _fix_for_transform(event: TraceEvent) -> str:
+    name = event.transform
+    search = f"look in {name} for a division by 0, or a log, root or power of a value that is 0 or negative."
+    if role_of(event.key) == "target":
+        return f"If {name} is meant for images, take {event.key!r} out of its keys. Otherwise {search}"
+    if event.dtype in _NARROW_DTYPES:
+        cast = "CastToType(" if event.key is None else f"CastToTyped({event.key!r}, "
+        return (
+            f"{name} got {event.dtype}, whose arithmetic overflows easily: put `{cast}dtype=torch.float32)` before it. "
+            f"If that does not help, {search}"
+        )
+    return f"To fix it, {search}"

@@ -12,11 +12,19 @@ from typing import Any
 
 from monai.transforms import Compose, MapTransform, OneOf, RandomOrder, SomeOf
 from monai.transforms.lazy.dictionary import ApplyPendingd
-from monai.transforms.traits import LazyTrait, ReduceTrait, ThreadUnsafe
+from monai.transforms.traits import LazyTrait, ThreadUnsafe
 
 from monai_nanguard.logs import printable
 from monai_nanguard.transforms.trace_events import story
 from monai_nanguard.transforms.trace_watch import Actor, Thread, Watch
+
+try:
+    from monai.transforms.traits import ReduceTrait
+except ImportError:
+
+    class ReduceTrait:  # type: ignore[no-redef]
+        """MONAI has this from 1.6 on. Before, no transform gets a whole list of crops."""
+
 
 _STOCK_CALLS = tuple(container.__call__ for container in (Compose, OneOf, RandomOrder, SomeOf))
 

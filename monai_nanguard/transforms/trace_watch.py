@@ -8,12 +8,13 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+import numpy as np
 from monai.data import MetaTensor
 from monai.transforms import ConcatItemsd, MapTransform, SignalFillEmpty, SignalFillEmptyd
 from monai.utils import TraceKeys
 
 from monai_nanguard.tensors import values
-from monai_nanguard.tensors.memory import bare, is_array, size
+from monai_nanguard.tensors.memory import bare, size
 from monai_nanguard.transforms import volumes
 from monai_nanguard.transforms.fill_non_finite import FillNonFinite, FillNonFinited
 from monai_nanguard.transforms.trace_events import Counts, TraceEvent
@@ -55,7 +56,7 @@ class Thread:
 
     def dumps(self) -> str:
         """The history as text, the only thing that every cache keeps."""
-        return json.dumps({"files": self.files, "events": [asdict(event) for event in self.events]})
+        return json.dumps({"format": 1, "files": self.files, "events": [asdict(event) for event in self.events]})
 
     @classmethod
     def loads(cls, sample: Any, text: str) -> Thread:
@@ -110,7 +111,7 @@ class Watch:
         entries = sample if isinstance(sample, Mapping) else {None: sample}
         files, seen, events, paths = dict(thread.files), {}, list(thread.events), set()
         for key, value in entries.items():
-            if not is_array(value):
+            if not volumes.is_volume(value):
                 if path := volumes.path_in(value):
                     paths.add(key)
                     files[str(key)] = path
@@ -124,7 +125,7 @@ class Watch:
             file = files[str(key)] = volumes.file_of(value, sample, key) or files.get(str(key), "")
             new = seen[key] = _measure(value, old, actor)
             if old is None and new.counts.bad:
-                file = _guilty_file(thread.sample, key, value) or file
+                file = _file_at_fault(thread.sample, key, value) or file
             who = actor or _resampling(old)
             for kind, fault, source in _changes(thread, sample, key, old, new, who):
                 before = old.counts if old else Counts()
@@ -132,13 +133,17 @@ class Watch:
                 cropped = old is not None and _is_cropped(old, new)
                 # A concatenation has the metadata of its first part, which may be healthy.
                 blamed = (source and _is_concatenation(who, key) and thread.files.get(source)) or file
-                events.append(
-                    TraceEvent(kind, fault, name, blamed, who.name, who.position, before, new.counts, cropped, source)
-                )
+                dtype = _dtype_name(old.array) if old and kind == "made" else ""
+                facts = before, new.counts, cropped, source, dtype
+                events.append(TraceEvent(kind, fault, name, blamed, who.name, who.position, *facts))
         return Thread(sample, tuple(events), files, seen, frozenset(paths))
 
 
-def _guilty_file(unloaded: Any, key: Hashable, volume: Any) -> str:
+def _dtype_name(array: Any) -> str:
+    return array.dtype.name if isinstance(array.dtype, np.dtype) else str(array.dtype).removeprefix("torch.")
+
+
+def _file_at_fault(unloaded: Any, key: Hashable, volume: Any) -> str:
     """Of several files that were loaded as channels, the first with non-finite voxels. MONAI keeps only one name."""
     paths = unloaded.get(key) if isinstance(unloaded, Mapping) else None
     channels = bare(volume)
@@ -200,7 +205,7 @@ def _changes(
     thread: Thread, sample: Any, key: Hashable, old: _Seen | None, new: _Seen, actor: Actor
 ) -> Iterator[tuple[str, str, str | None]]:
     """The kind, fault and source of each event between two looks at one key."""
-    is_label = any(word in str(key).lower() for word in volumes.LABEL_KEYS)
+    is_label = volumes.role_of(key) == "target"
     fault = "nan" if new.counts.nan else "inf"
     if new.counts.bad and _is_concatenation(actor, key) and (parts := [*_sources(thread, actor, key)]):
         yield from (("spread", fault, part) for part in parts)
@@ -249,5 +254,5 @@ def _sources(thread: Thread, actor: Actor, target: Hashable) -> Iterator[str]:
     entries = thread.sample if isinstance(thread.sample, Mapping) else {}
     for key in actor.transform.keys if isinstance(actor.transform, MapTransform) else entries:
         seen, value = thread.seen.get(key), entries.get(key)
-        if key != target and (seen.counts.bad if seen else is_array(value) and not values.all_finite(value)):
+        if key != target and (seen.counts.bad if seen else volumes.is_volume(value) and not values.all_finite(value)):
             yield str(key)

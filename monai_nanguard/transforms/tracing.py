@@ -7,20 +7,23 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from monai.config import KeysCollection
 from monai.data import MetaTensor
 from monai.transforms import Compose
 
 from monai_nanguard.errors import ArgumentTypeError, BadVolumeError
-from monai_nanguard.incidents.records import TRACE_KEY
+from monai_nanguard.incidents.records import TRACE_KEY, Story
 from monai_nanguard.logs import logger
 from monai_nanguard.transforms import arguments, volumes
-from monai_nanguard.transforms.trace_events import TraceEvent, advice, story, unmended
+from monai_nanguard.transforms.trace_events import TraceEvent, advice, as_story, story, unfixed
 from monai_nanguard.transforms.trace_steps import Wrapper, actor_for, is_stock_container, watched
 from monai_nanguard.transforms.trace_watch import Thread, Watch, samples_in
 
 # Caching datasets run a pipeline in two calls. Between them, and only there, the history travels under this key.
 _CACHED_KEY = "nanguard_trace_cached"
+
+torch.serialization.add_safe_globals([Story])  # A persistent cache reads its samples with `weights_only`.
 
 
 def trace_transforms(
@@ -37,7 +40,7 @@ def trace_transforms(
         compose: The pipeline. It may nest `Compose`, `OneOf`, `SomeOf` and `RandomOrder`, and may be lazy.
         keys: The entries to watch. By default, every tensor and array in the sample.
         action: "raise" raises `BadVolumeError` at the end of the pipeline, with the whole story, for NaN, Inf or no
-            voxels that no sanitizer mended. Blanking never raises. "flag" writes the story to `nanguard_trace` in
+            voxels that no sanitizer filled. Blanking never raises. "flag" writes the story to `nanguard_trace` in
             every sample, "" if there is none. "warn" does that too, and logs what "raise" would raise.
 
     Example:
@@ -180,13 +183,14 @@ class TracedCompose(Compose, Wrapper):
         return is_news
 
     def _flagged(self, thread: Thread) -> Any:
-        sample, text = thread.sample, story(thread.events)
+        sample = thread.sample
+        earlier = sample.get(TRACE_KEY) if isinstance(sample, Mapping) else None  # From a pipeline that fed this one.
+        text = as_story(thread.events, earlier if isinstance(earlier, str) else "")
         if isinstance(sample, Mapping):
-            earlier = sample.get(TRACE_KEY)  # From a traced pipeline that fed this one.
-            return {**sample, TRACE_KEY: f"{earlier} {text}".strip() if isinstance(earlier, str) else text}
+            return {**sample, TRACE_KEY: text}
         if isinstance(sample, MetaTensor):
             return volumes.noted(sample, TRACE_KEY, text)
-        if self.action == "flag" and unmended(thread.events):
+        if self.action == "flag" and unfixed(thread.events):
             logger.warning(text)  # There is nowhere to write it.
         return sample
 
@@ -194,7 +198,7 @@ class TracedCompose(Compose, Wrapper):
 def _complaint(threads: list[Thread]) -> str:
     """The message about the first bad sample, or "" if none is bad."""
     for thread in threads:
-        if serious := unmended(thread.events):
+        if serious := unfixed(thread.events):
             return f"{story(thread.events)}\n{advice(serious[0])}"
     return ""
 

@@ -12,7 +12,7 @@ from monai.utils import TransformBackends
 
 from monai_nanguard.logs import logger, printable
 from monai_nanguard.tensors import values
-from monai_nanguard.tensors.memory import is_array, size
+from monai_nanguard.tensors.memory import size
 from monai_nanguard.transforms import arguments, volumes
 
 _HEADER = ("key", "shape", "dtype", "device", "bytes", "min", "max", "NaN", "Inf", "zeros")
@@ -41,7 +41,10 @@ class VolumeStatsd(MapTransform):
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         sample = volumes.as_dictionary(data, self)
-        keys = [key for key in sample if is_array(sample[key])] if self.all_arrays else list(self.key_iterator(sample))
+        if self.all_arrays:
+            keys = [key for key in sample if volumes.is_volume(sample[key])]
+        else:
+            keys = list(self.key_iterator(sample))
         sample.update({key: volumes.current(sample[key]) for key in keys})
         rows = [_row(key, volumes.as_volume(sample[key], "VolumeStats", key)) for key in keys]
         file = next(filter(None, (volumes.file_of(sample[key], sample, key) for key in keys)), "Sample")
@@ -56,7 +59,7 @@ def _row(key: Hashable, volume: Any) -> tuple[str, ...]:
     return (
         printable(str(key)),
         "x".join(map(str, volume.shape)) or "scalar",
-        str(volume.dtype).removeprefix("torch."),
+        "record" if getattr(volume.dtype, "names", None) else str(volume.dtype).removeprefix("torch."),
         str(getattr(volume, "device", "cpu")),
         f"{size(volume) * volume.dtype.itemsize:,}",
         *([f"{end:g}" for end in ends] if ends else ["-", "-"]),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -13,9 +14,27 @@ from monai.transforms.lazy.functional import apply_pending
 
 from monai_nanguard.errors import ArgumentTypeError
 from monai_nanguard.logs import printable
+from monai_nanguard.tensors.faults import Role
+from monai_nanguard.tensors.keys import INPUT_KEYS, TARGET_KEYS
 from monai_nanguard.tensors.memory import is_array
 
-LABEL_KEYS = ("label", "seg", "mask", "box")
+
+def is_volume(value: Any) -> bool:
+    """Whether this is an array of numbers, or of records whose fields are single numbers, as NIfTI's RGB voxels are."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "V":
+        fields = value.dtype.fields or {}
+        return bool(fields) and all(field[0].kind in "biufc" for field in fields.values())
+    return is_array(value)
+
+
+def role_of(key: Hashable) -> Role:
+    """What a key's name says of its volume: "brainmask" and "dose_gt" are targets, and "image_t1" is an image."""
+    name = str(key).lower()
+    words = re.findall("[a-z]+", name)
+    # Two letters turn up inside other words, as "gt" does in "length".
+    if any(word in (name if len(word) > 2 else words) for word in TARGET_KEYS):
+        return "target"
+    return "image" if any(word in name for word in INPUT_KEYS) else "unknown"
 
 
 def as_dictionary(data: Any, transform: object) -> dict[Hashable, Any]:
@@ -28,7 +47,7 @@ def as_dictionary(data: Any, transform: object) -> dict[Hashable, Any]:
 
 def as_volume(value: Any, transform: str, key: Hashable = None) -> Any:
     """`value` if it is an array. Numbers and lists of them, such as class labels and boxes, become one."""
-    if is_array(value):
+    if is_volume(value):
         return value
     if _only_numbers(value):
         try:

@@ -11,7 +11,7 @@ from tests.report.records import ADVICE, incident, write_run
 def test_help_imports_nothing_heavy():
     status, out, imports = in_new_process("--help", env={**os.environ, "PYTHONPROFILEIMPORTTIME": "1"})
     modules = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
-    assert status == 0 and all(command in out for command in ("scan", "report", "demo"))
+    assert status == 0 and all(command in out for command in ("scan", "report", "checkpoint", "demo"))
     assert "typer" in modules and not modules & {"torch", "monai", "matplotlib", "numpy"}
 
 
@@ -34,7 +34,7 @@ def test_a_folder_that_refuses_the_page_still_gives_the_summary(nanguard):
     assert nanguard("report", "out", "--html", "page.html").status == 0 and Path("page.html").is_file()
 
 
-@pytest.mark.parametrize("command", ["report", "scan"])
+@pytest.mark.parametrize("command", ["report", "scan", "checkpoint"])
 def test_an_error_is_one_line_on_standard_error(nanguard, command):
     status, out, err = nanguard(command, "no\x1b[2Jwhere")
     assert (status, out) == (2, "") and err.startswith("nanguard: no\\x1b[2Jwhere does not exist.")

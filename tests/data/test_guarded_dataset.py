@@ -42,6 +42,34 @@ class Numbers:
 
 
 @pytest.mark.parametrize(
+    ("transform", "error"),
+    [
+        (np.linalg.inv, "LinAlgError: Singular matrix"),
+        (lambda tile: torch.linalg.cholesky(torch.as_tensor(tile)), "LinAlgError: linalg.cholesky"),
+        (lambda tile: torch.distributions.Normal(0, torch.as_tensor(tile).std()).sample(), "ValueError: Expected"),
+    ],
+)
+def test_a_numerical_exception_is_a_bad_sample(transform, error):
+    tiles = [{"image": np.eye(3) * (index != 1)} for index in range(3)]
+    dataset = GuardedDataset(Dataset(tiles, mt.Compose([mt.Lambdad("image", transform)])))
+    assert len(list(dataset)) == 3
+    (entry,) = dataset.replacements
+    assert entry.reason.startswith("case 1 cannot be transformed: ") and error in entry.reason
+
+
+def test_a_wrong_shape_in_linear_algebra_is_a_bug():
+    with pytest.raises(RuntimeError, match="applying transform"):
+        GuardedDataset(Dataset([np.ones((2, 3))] * 2, mt.Lambda(np.linalg.inv)))[0]
+
+
+def test_it_works_under_a_default_device(device):
+    with device:
+        dataset = GuardedDataset(Numbers(2, {1}))
+        assert list(dataset) == list(deepcopy(dataset)) == [0, 0]
+        assert [entry.index for entry in dataset.replacements] == [1]
+
+
+@pytest.mark.parametrize(
     ("damage", "reason"),
     [
         ("nan", ", key 'image': 2 of 1,728 voxels are NaN"),

@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import nibabel as nib
 import numpy as np
@@ -14,7 +15,7 @@ from monai_nanguard.demo import training
 from monai_nanguard.demo.run import run_demo
 from monai_nanguard.errors import NanGuardError
 from tests.cli.command import in_new_process
-from tests.support import is_finite
+from tests.support import assert_identical, is_finite
 
 ROW = re.compile(r"^(\S.*?) +(\d+) of (\d+) +(finite|NaN) +(\d\.\d\d) *$", re.MULTILINE)
 
@@ -30,15 +31,29 @@ def demo(tmp_path_factory):
 def test_the_table_tells_what_each_guard_saved(demo):
     outcome, folder = demo
     rows = [(int(done), int(planned), state, float(dice)) for _, done, planned, state, dice in ROW.findall(outcome.out)]
-    stock, safe, mended, guarded = rows
+    stock, safe, mended, guarded, unedited = rows
     incidents = (folder / "nan_guard" / "incidents.jsonl").read_text().splitlines()
     first_bad = json.loads(incidents[0])["iteration"]
 
-    assert [row[0] for row in rows] == [first_bad, first_bad - 1, mended[1], guarded[1] - len(incidents)]
-    assert [row[2] for row in rows] == ["NaN", "finite", "finite", "finite"]
-    assert stock[3] == 0 and max(safe[3], 0.8) < min(mended[3], guarded[3])
+    assert [row[0] for row in rows[:4]] == [first_bad, first_bad - 1, mended[1], guarded[1] - len(incidents)]
+    assert [row[2] for row in rows] == ["NaN", "finite", "finite", "finite", "finite"]
+    assert stock[3] == 0 and max(safe[3], 0.8) < min(mended[3], guarded[3], unedited[3])
     checkpoints = [torch.load(folder / way.checkpoint, weights_only=True) for way in training.WAYS]
     assert [is_finite(weights) for weights in checkpoints] == [False, True, True, True]
+
+
+def test_the_plain_script_knows_no_guard_and_ends_with_the_weights_of_the_guarded_engine(demo):
+    outcome, folder = demo
+    assert "nanguard" not in Path(training.__file__).with_name("plain_script.py").read_text()
+    engines, scripts = ROW.findall(outcome.out)[-2:]
+    assert "nanguard run" in scripts[0] and scripts[1:] == engines[1:]
+    assert_identical(*(torch.load(folder / name, weights_only=True) for name in ("unedited.pt", "nan_guard.pt")))
+
+
+def test_a_mask_of_255_is_named_and_acting_saves_the_run(demo):
+    text = " ".join(demo[0].out.split())
+    warned, acted = map(float, re.search(r"Dice: (\S+) with the default, which only warns, and (\S+)", text).groups())
+    assert warned + 0.2 < acted and re.search(r"Iteration 70, alert.*spike.*case_\d+.nii.gz reaches 255", text)
 
 
 def test_it_names_the_files_that_it_damaged_and_no_others(demo):

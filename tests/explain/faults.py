@@ -130,7 +130,7 @@ FAULTS = {
         loss=losses.SSIMLoss(2),
         network=lambda: UNet(2, 1, 1, (4, 8), (2,)),
         spoil=change("label", one_voxel(NAN)),
-        advice="keys=['label']",
+        advice="mask them before the loss",
     ),
     "a NaN weight": Fault("corrupt_state", spoil=lambda run: next(run.net.parameters()).data.fill_(NAN)),
     "a NaN running mean": Fault(
@@ -165,7 +165,7 @@ FAULTS = {
         spoil=lambda run: run.optimizer.param_groups[0].update(lr=3e38),
     ),
     "Inf filled by SignalFillEmpty": Fault(
-        "divergence",
+        "bad_input",
         ("forward", "", "model.0", "monai"),
         spoil=change("image", lambda image: transforms.SignalFillEmpty()(image * INF)),
         advice="SignalFillEmptyd",

@@ -59,7 +59,7 @@ def test_every_layout_gives_the_same_samples(layout):
 
 def test_class_zero_is_no_empty_target_and_one_number_is_no_blank_input():
     traits = measure((torch.ones(3, 1), torch.zeros(3, dtype=torch.long)))
-    assert traits.names() == []
+    assert not traits.names()
 
 
 @pytest.mark.parametrize(

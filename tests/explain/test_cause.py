@@ -7,13 +7,7 @@ from monai_nanguard import StepGuard
 from tests.explain.faults import FAULTS, FlakyKernel
 
 
-def first_incident(fault):
-    torch.manual_seed(0)
-    FlakyKernel.calls = 0
-    net = fault.network()
-    optimizer, guard = fault.optimizer(net.parameters()), StepGuard(network=net)
-
-    @guard
+def step_of(fault, net, optimizer):
     def step(batch):
         optimizer.zero_grad()
         with torch.autocast("cpu", fault.autocast, enabled=fault.autocast is not None):
@@ -22,6 +16,15 @@ def first_incident(fault):
         optimizer.step()
         return loss.item()
 
+    return step
+
+
+def first_incident(fault, **options):
+    torch.manual_seed(0)
+    FlakyKernel.calls = 0
+    net = fault.network()
+    optimizer, guard = fault.optimizer(net.parameters()), StepGuard(network=net, **options)
+    step = guard(step_of(fault, net, optimizer))
     for iteration in range(1, fault.steps + 1):
         image = torch.randn(2, 1, 32, 32)
         batch = {"image": image, "label": (image > 0).float()}

@@ -7,8 +7,8 @@ from ignite.engine import Engine
 from torch import nn
 
 from monai_nanguard import NanGuard
-from monai_nanguard.explain.patterns import count_traits, patterns
 from monai_nanguard.incidents.records import Tally
+from monai_nanguard.incidents.summary import count_traits, patterns
 
 
 def tally_of(**kinds):

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from monai_nanguard.incidents.files import read_incidents, read_runs
+from tests.guard.two_ranks import LIKE_NEVER_SEEN
 from tests.support import assert_identical, is_finite
 
 TORCHRUN = [
@@ -22,10 +23,10 @@ TORCHRUN = [
 ]
 
 
-def launch(name, folder, launcher=TORCHRUN):
+def launch(name, folder, launcher=TORCHRUN, module="tests.guard.two_ranks"):
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, *launcher, "-m", "tests.guard.two_ranks", name, str(folder)]
+    command = [sys.executable, *launcher, "-m", module, name, str(folder)]
     root = Path(__file__).parents[2]
     with subprocess.Popen(
         command, cwd=root, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
@@ -60,6 +61,7 @@ def agreed(folder, name, differing=()):
     [
         ("bad_input", (3, "skipped", "bad_input", 1, None)),
         ("bad_gradient", (3, "skipped", "unstable_op", 1, "SqrtBackward0")),
+        ("lightning_raises", (3, "skipped", "unknown", 1, None)),
         ("lightning", (3, "skipped", "unstable_op", 1, "SqrtBackward0")),
     ],
 )
@@ -75,6 +77,7 @@ def test_all_ranks_skip_and_name_the_guilty_one(folder, name, incident):
         ("bad_loss_alone", (3, "skipped", "unstable_op", 1, "log"), 5),
         ("repair", (3, "repaired", "unstable_op", 1, "SqrtBackward0"), 5),
         ("sharded_moments", (3, "rolled_back", "corrupt_state", 1, None), 5),
+        ("moments_overflow_on_one_rank", (4, "repaired", "corrupt_state", 1, None), 6),
         ("stop", (3, "stopped", "bad_input", 0, None), 3),
         ("rollback", (4, "rolled_back", "corrupt_state", 1, None), 6),
     ],
@@ -91,6 +94,21 @@ def test_a_step_with_collectives_of_its_own_is_not_replayed_into_a_hang(folder):
 
 def test_ranks_agree_when_the_guard_was_given_the_inner_network(folder):
     assert agreed(folder, "only_the_inner_network_is_given")["skipped"] == [False, False, True, False, False]
+
+
+@pytest.mark.parametrize("name", LIKE_NEVER_SEEN)
+def test_both_ranks_end_as_if_they_had_never_seen_the_batch(folder, name):
+    result, options = agreed(folder, name), LIKE_NEVER_SEEN[name]
+    assert_identical(result["state"], result["expected"])
+    assert result["incidents"] == [(options["bad"], options.get("on", 1))]
+
+
+def test_one_nan_does_not_stay_in_powersgds_buffers(folder):
+    assert agreed(folder, "power_sgd")["skipped"] == [iteration == 5 for iteration in range(1, 9)]
+
+
+def test_join_is_refused_by_name(folder):
+    assert "join() cannot be guarded" in agreed(folder, "join")["error"]
 
 
 def test_accumulation_and_amp(folder):
@@ -123,7 +141,7 @@ def test_each_rank_has_its_file_and_the_report_counts_the_incident_once(folder):
     assert [run.incidents for run in read_runs(folder / "out")] == [(first,)]
 
 
-def test_a_raise_on_one_rank_ends_the_job_with_its_message(tmp_path):
+def test_a_raise_before_a_collective_of_the_steps_own_ends_the_job_with_its_message(tmp_path):
     code, output = launch("raises_on_one_rank", tmp_path)
     assert code != 0 and "ValueError: cls_logits is NaN or Inf." in output
     assert read_incidents(tmp_path / "incidents.1.jsonl")[0].cause == "bad_input"

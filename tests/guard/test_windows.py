@@ -103,6 +103,71 @@ def test_a_step_that_returns_early_by_its_own_check_costs_no_other_step(zero_fir
     assert_identical(final_state(run, batches, StepGuard()), final_state(run, without(batches, {3})))
 
 
+def refusing(pred, label):
+    if pred.isnan().any():
+        raise ValueError("pred is NaN")
+    return mse(pred, label)
+
+
+@pytest.mark.parametrize("bad", [1, 2])
+@pytest.mark.parametrize("run", [with_ignite, with_monai, zeroing_afterwards])
+def test_a_raise_in_the_first_window_costs_that_window(run, bad):
+    batches = make_batches(9, {bad})
+    state = final_state(run, batches, NanGuard(), loss_function=refusing)
+    assert_identical(state, final_state(run, without(batches, {1, 2, 3})))
+
+
+def test_a_raise_at_the_end_of_a_short_window_does_not_cost_the_next():
+    def run(net, optimizer, batches, guard):
+        def step(batch, is_last):
+            refusing(net(batch[0]), batch[1]).backward()
+            if is_last:
+                optimizer.step()
+                optimizer.zero_grad()
+
+        step = guard(step) if guard else step
+        for number, batch in batches:
+            step(batch, number in (3, 5, 8))
+
+    batches = list(enumerate(make_batches(8, {5}), 1))
+    assert_identical(final_state(run, batches, StepGuard()), final_state(run, without(batches, {4, 5})))
+
+
+def test_a_loop_that_clears_by_hand_loses_no_healthy_update_after_a_bad_first_step():
+    def run(net, optimizer, batches, guard):
+        def step(batch):
+            for parameter in net.parameters():
+                parameter.grad = None
+            (loss := mse(net(batch[0]), batch[1])).backward()
+            if loss.isfinite():
+                optimizer.step()
+
+        for batch in batches:
+            (guard(step) if guard else step)(batch)
+
+    batches = make_batches(4, {1})
+    assert_identical(final_state(run, batches, StepGuard()), final_state(run, without(batches, {1})))
+
+
+def test_gradients_that_are_used_unseen_are_no_window_of_a_hundred_steps():
+    net = make_net()
+    step = StepGuard(optimizer=SGD(net.parameters(), 0.1))(lambda x, y: mse(net(x), y).backward())
+    for batch in make_batches(100, {100}):
+        for gradient in (parameter.grad for parameter in net.parameters() if parameter.grad is not None):
+            gradient.data.zero_()
+        step(*batch)
+    assert net[1].num_batches_tracked == 99
+
+
+def test_nothing_is_planted_in_the_gradients():
+    net, seen = make_net(), []
+    trainer = create_supervised_trainer(net, SGD(net.parameters(), 0.1), mse, gradient_accumulation_steps=3)
+    NanGuard().attach(trainer)
+    trainer.add_event_handler(Events.ITERATION_STARTED(once=3), lambda: seen.extend(p.grad for p in net.parameters()))
+    trainer.run(make_batches(3, {2}))
+    assert seen == [None] * 6
+
+
 def test_an_overflow_in_mid_window_reaches_the_scaler_and_no_handler():
     def run(guard):
         net = make_net()

@@ -1,6 +1,7 @@
 """Scenarios for two gloo ranks. tests/guard/test_ranks.py starts this file, and reads what each rank saved."""
 
 import sys
+from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
 
@@ -13,9 +14,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD, Adam
 
-from monai_nanguard import NanGuard, SafeTerminateOnNan, StepGuard
-from monai_nanguard.guard import ranks
-from tests.support import NAN, make_batches, make_net, make_step, make_trainer, nan_gradient, without
+from monai_nanguard import NanGuard, NanGuardError, SafeTerminateOnNan, StepGuard
+from monai_nanguard.guard import distributed
+from tests.support import INF, NAN, make_batches, make_net, make_step, make_trainer, nan_gradient, without
 
 mse = nn.functional.mse_loss
 SCENARIOS = {}
@@ -203,12 +204,20 @@ def collectives(folder):
 
 
 @scenario
-def lightning(folder):
+def lightning_raises(folder):
+    def refuse(pred):
+        raise ValueError("cls_logits is NaN or Inf.")
+
+    return lightning(folder, refuse)
+
+
+@scenario
+def lightning(folder, fault=nan_gradient):
     import lightning.pytorch as pl
 
     from monai_nanguard.lightning import NanGuardCallback
 
-    batches, loss_function = on_empty_label(nan_gradient)
+    batches, loss_function = on_empty_label(fault)
 
     class Model(pl.LightningModule):
         def __init__(self):
@@ -217,7 +226,7 @@ def lightning(folder):
 
         def training_step(self, batch, index):
             loss = loss_function(self.net(batch[0]), batch[1])
-            self.log("loss", loss, sync_dist=True, on_epoch=True)
+            self.log("loss", loss, sync_dist=fault is nan_gradient, on_epoch=True)
             return loss
 
         def configure_optimizers(self):
@@ -235,17 +244,133 @@ def lightning(folder):
     return result(guard, model, trainer.optimizers[0])
 
 
+class Detector(nn.Module):
+    """Refuses NaN as RetinaNet does, and has a branch that only some batches take."""
+
+    def __init__(self, refuses):
+        super().__init__()
+        self.refuses, self.body, self.rare = refuses, make_net(), nn.Linear(1, 1)
+
+    def forward(self, x, takes_branch):
+        pred = self.body(x)
+        if self.refuses and pred.isnan().any():
+            raise ValueError("cls_logits is NaN or Inf.")
+        return self.rare(pred) if takes_branch else pred
+
+
+def beside_an_unguarded_run(fault, bad, window=1, unused=False, fused=False, two_networks=False, block=False, on=1):
+    """The state after a NaN batch on one rank, and that of plain DDP which never sees the batch's window."""
+
+    def run(guard):
+        torch.manual_seed(0)
+        net = DistributedDataParallel(Detector(fault == "inside forward"), find_unused_parameters=unused)
+        critic = DistributedDataParallel(nn.Sequential(nn.Linear(1, 4), nn.BatchNorm1d(4)))
+        optimizer, critics = Adam(net.parameters(), 0.01, fused=fused), SGD(critic.parameters(), 0.01)
+        scaler = torch.amp.GradScaler("cpu", init_scale=4.0, enabled=fused)
+
+        def step(x, y, number):
+            is_last = number % window == 0
+            if fault == "before forward" and x.isnan().any():
+                raise ValueError("the image holds NaN")
+            with nullcontext() if is_last else net.no_sync():
+                pred = net(x, not unused or (number + dist.get_rank()) % 3 == 0)
+                loss = mse(pred, y)
+                if fault == "after forward" and loss.isnan():
+                    raise ValueError("the loss is NaN")
+                if fault == "returns early" and loss.isnan():
+                    return loss.item()
+                scaler.scale(loss).backward()
+            if is_last:
+                if fault != "leaves out its update" or loss.isfinite():
+                    scaler.step(optimizer)
+                    scaler.update()
+                optimizer.zero_grad()
+            if two_networks:
+                critics.zero_grad()
+                critic(pred.detach()).square().mean().backward()
+                critics.step()
+            return loss.item()
+
+        call = guard(step) if guard and not block else step
+        for number, (x, y) in enumerate(shard(8, {bad}, on), 1):
+            if guard or (number - 1) // window != (bad - 1) // window:
+                with guard.step((x, y)) if guard and block else nullcontext():
+                    call(x, y, number)
+        return [[p.detach() for p in (*net.parameters(), *critic.parameters())], optimizer.state_dict()]
+
+    guard = StepGuard()
+    return {"state": run(guard), "expected": run(None), "incidents": [(i.iteration, i.rank) for i in guard.incidents]}
+
+
+LIKE_NEVER_SEEN = {
+    "raise inside forward": {"fault": "inside forward", "bad": 4},
+    "raise inside the first forward": {"fault": "inside forward", "bad": 1, "on": 0},
+    "raise after forward": {"fault": "after forward", "bad": 2},
+    "raise before forward": {"fault": "before forward", "bad": 4},
+    "raise in a block": {"fault": "inside forward", "bad": 4, "block": True},
+    "raise with a fused optimizer": {"fault": "after forward", "bad": 4, "fused": True},
+    "raise with unused parameters": {"fault": "after forward", "bad": 4, "unused": True},
+    "raise under no_sync": {"fault": "inside forward", "bad": 5, "window": 2, "unused": True},
+    "raise at the end of a window": {"fault": "inside forward", "bad": 6, "window": 2},
+    "raise before a second network": {"fault": "after forward", "bad": 4, "two_networks": True},
+    "early return": {"fault": "returns early", "bad": 4},
+    "early return before a second network": {"fault": "returns early", "bad": 4, "two_networks": True},
+    "no update on one rank": {"fault": "leaves out its update", "bad": 4},
+    "fused optimizer": {"fault": None, "bad": 4, "fused": True},
+    "dropped window with unused parameters": {"fault": None, "bad": 5, "window": 2, "unused": True, "on": 0},
+}
+for name, options in LIKE_NEVER_SEEN.items():
+    SCENARIOS[name] = lambda folder, options=options: beside_an_unguarded_run(**options)
+
+
+@scenario
+def power_sgd(folder):
+    from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+
+    torch.manual_seed(0)
+    net = DistributedDataParallel(nn.Sequential(nn.Linear(4, 32), nn.Linear(32, 32), nn.Linear(32, 1)))
+    net.register_comm_hook(powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2), powerSGD_hook.powerSGD_hook)
+    optimizer, guard = SGD(net.parameters(), 0.001), StepGuard()
+    step = guard(make_step(net, optimizer))
+    return result(guard, net, optimizer, skipped=[step(batch) is None for batch in shard(8, {5})])
+
+
+@scenario
+def moments_overflow_on_one_rank(folder):
+    (net, optimizer), guard = setup(), StepGuard(snapshot_every=2)
+    step = guard(make_step(net, optimizer))
+    for iteration, batch in enumerate(shard(6), 1):
+        if iteration == 4 and dist.get_rank() == 1:
+            optimizer.state[net.module[4].bias]["exp_avg_sq"].fill_(INF)
+            optimizer.param_groups[0]["lr"] = 0.0
+        elif iteration in (4, 5):
+            optimizer.param_groups[0]["lr"] = 0.01 * (iteration == 5)
+        step(batch)
+    return result(guard, net, optimizer, iterations=6)
+
+
+@scenario
+def join(folder):
+    net, optimizer = setup()
+    try:
+        with net.join():
+            StepGuard()(make_step(net, optimizer))(shard(1)[0])
+    except NanGuardError as error:
+        return {"error": str(error)}
+
+
 def raises_on_one_rank(folder):
     def loss_function(pred, label):
         if pred.isnan().any():
             raise ValueError("cls_logits is NaN or Inf.")
+        dist.all_reduce(torch.ones(1))  # Nothing can stand in for a collective of the step's own.
         return mse(pred, label)
 
     train(NanGuard(output_dir=folder), shard(5, {3}), loss_function)
 
 
 def guard_on_one_rank(folder):
-    ranks.SIGN_IN_TIMEOUT = timedelta(seconds=1)
+    distributed.SIGN_IN_TIMEOUT = timedelta(seconds=1)
     trainer = make_trainer(*setup())
     if dist.get_rank() == 0:
         NanGuard().attach(trainer)

@@ -1,4 +1,4 @@
-"""The private parts of ignite that the handlers rely on. If this fails after an upgrade, mend engine_internals.py."""
+"""The private parts of ignite that the handlers rely on. If this fails after an upgrade, fix engine_internals.py."""
 
 import re
 from pathlib import Path
@@ -75,3 +75,13 @@ def test_no_other_file_touches_them():
     private = re.compile(r"_process_function|_fire_event|_event_handlers|_internal_run|_allowed_events")
     files = Path(monai_nanguard.__file__).parent.rglob("*.py")
     assert [file.name for file in files if private.search(file.read_text())] == ["engine_internals.py"]
+
+
+@pytest.mark.parametrize("renamed", ["_fire_event", "_internal_run"])
+def test_an_ignite_whose_internals_have_changed_is_refused(renamed, monkeypatch):
+    """As if ignite called the method under another name, so that the guard's stand-in is never reached."""
+    method = getattr(Engine, renamed)
+    monkeypatch.setattr(Engine, renamed, property(lambda engine: method.__get__(engine)))
+    internals.check_contract.cache_clear()
+    with pytest.raises(monai_nanguard.NanGuardError, match="internals of ignite .* have changed.*pip install"):
+        NanGuard().attach(Engine(lambda engine, batch: None))

@@ -106,6 +106,18 @@ def test_non_finite_scalars_are_left_out(stock, read):
     }
 
 
+def test_a_huge_integer_is_treated_as_the_float_of_its_size(stock, read):
+    writer = SafeWriter(stock)
+    for step, value in enumerate([2**70, -(10**39), 10**400]):
+        writer.add_scalar("flops", value, step)
+        writer.add_scalars("count", {"all": value}, step)
+    writer.add_histogram("sizes", [1, 2**70, -(10**400)], 0)
+    written = read()
+    assert written["flops"] == written["count"] == {0: 2**70}
+    assert written["nanguard/non_finite/flops"] == written["nanguard/non_finite/count/all"] == {1: 1, 2: 1}
+    assert (written["sizes"][0].max, written["nanguard/non_finite/sizes"]) == (2**70, {0: 1})
+
+
 def test_ignite_histogram_handlers_survive_a_ruined_model(stock, read, tmp_path):
     model = torch.nn.Linear(2, 1)
 

@@ -18,14 +18,16 @@ def write_run(folder, incidents=(), steps=100, run="1", **counts):
     output = OutputFolder(folder)
     for item in incidents:
         output.add_incident(item, item.rank)
-    if steps:
+    if steps or counts:
         points = [Point(step, 1 / step, 2.0, None) for step in range(1, steps + 1)]
-        output.add_history(run, points, Tally(**{"steps": steps, "bad_steps": len(incidents), **counts}))
+        output.add_history(
+            run, points, Tally(**{"steps": steps, "bad_steps": len(incidents) if steps else 0, **counts})
+        )
 
 
 def write_batch(folder, *tensors, iteration=7):
     fields = [{"key": f"field{n}", "sample": 0, "role": "input", "tensor": tensor} for n, tensor in enumerate(tensors)]
     content = {"iteration": iteration, "batch": {}, "names": ["case_017.nii.gz"], "fields": fields}
-    name = OutputFolder(folder).add_batch(str(iteration), content)
+    name = OutputFolder(folder).save(f"batches/{iteration}.pt", content)
     write_run(folder, [incident(iteration, evidence={"batch_file": name})])
     return folder / name

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import nibabel
 import numpy as np
+import pydicom
 from pydicom.dataset import Dataset, FileMetaDataset
 from pydicom.uid import CTImageStorage, ExplicitVRLittleEndian, generate_uid
 
@@ -33,6 +34,8 @@ def nifti(path, array=None, affine=None):
     rows = np.eye(4) if affine is None else affine
     image.header["sform_code"] = 1
     image.header["srow_x"], image.header["srow_y"], image.header["srow_z"] = rows[:3]
+    spacing = np.linalg.norm(rows[:3, :3], axis=0)
+    image.header["pixdim"][1:4] = np.where(spacing > 0, spacing, 1)  # Else MONAI drops the sform.
     plain = path.with_name("writing.nii.gz" if path.name.lower().endswith(".gz") else "writing.nii")
     nibabel.save(image, plain)
     return str(plain.rename(path))
@@ -55,6 +58,17 @@ def dicom_series(folder, volume, name="{}.dcm", orientation=(1, 0, 0, 0, 1, 0), 
         paths.append(folder / name.format(number))
         tags.save_as(paths[-1], enforce_file_format=True)
     return paths
+
+
+def retag(path, **values):
+    """Change a DICOM file. `None` empties a tag, and `...` removes it."""
+    tags = pydicom.dcmread(path)
+    for keyword, value in values.items():
+        if value is ...:
+            tags.pop(keyword, None)
+        else:
+            setattr(tags, keyword, value)
+    tags.save_as(path)
 
 
 def found(result):

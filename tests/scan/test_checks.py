@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from monai_nanguard import scan_dataset
+from monai_nanguard.scan import checks
 from tests.scan.samples import SHAPE, found, mask, nifti, noise, spoiled
 
 
@@ -13,7 +14,7 @@ from tests.scan.samples import SHAPE, found, mask, nifti, noise, spoiled
         (np.full(SHAPE, np.inf, np.float32), None, "inf", "error", "960 of 960"),
         (np.full(SHAPE, -1000, np.int16), None, "blank", "error", "all 960 voxels are -1000"),
         (np.zeros((4, 0, 4), np.float32), None, "empty", "error", "no voxels"),
-        (noise(), np.diag([1, np.nan, 1, 1]), "affine", "error", "non-finite"),
+        (noise(), np.eye(4) + np.diag([np.nan], 3), "affine", "error", "non-finite"),
         (noise(), np.diag([1, 1, 0, 1]), "affine", "error", "singular"),
         (spoiled(1e6), None, "half_range", "warning", "up to 1e+06"),
     ],
@@ -95,3 +96,18 @@ def test_slices_are_kept_for_the_worst_files_only(tmp_path):
         nifti(tmp_path / f"{number}.nii", array)
     result = scan_dataset(tmp_path)
     assert len(result.findings) == 30 and set(result.slices) == set(result.findings[:24])
+
+
+def test_a_new_check_is_one_file(tmp_path, monkeypatch):
+    (tmp_path / "thin.py").write_text(
+        "from monai_nanguard.scan.result import Finding\n"
+        "def check_volume(volume, summary):\n"
+        "    yield Finding(volume.file, 'thin', 'note', f'It has {summary.shape[2]} slices.')\n"
+    )
+    monkeypatch.setattr(checks, "__path__", [*checks.__path__, str(tmp_path)])
+    checks.checks_of.cache_clear()
+    try:
+        (finding,) = scan_dataset(nifti(tmp_path / "a.nii"), workers=0).findings
+    finally:
+        checks.checks_of.cache_clear()
+    assert (finding.kind, finding.message) == ("thin", "It has 8 slices.")

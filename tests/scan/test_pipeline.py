@@ -226,3 +226,59 @@ def test_blank_crops_that_a_guarded_dataset_draws_again_are_a_note(tmp_path):
     assert not scan_dataset(dataset, workers=0, draws=20).ok
     result = scan_dataset(DataLoader(GuardedDataset(dataset)), workers=0, draws=20)
     assert found(result) == [("a.nii", "blank", "note")] and "of 20 crops" in result.findings[0].message
+
+
+def nearly_alike(folder):
+    """The same shape and, to a tenth of a voxel, the same grid."""
+    image = nifti(folder / "imagesTr/a.nii", noise((8, 8, 31)), np.diag([1, 1, 2.9999, 1]))
+    return [{"image": image, "label": nifti(folder / "labelsTr/a.nii", mask((8, 8, 31)), np.diag([1, 1, 3.0021, 1]))}]
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize("later", [[], [T.RandFlipd(KEYS)]])
+def test_shapes_that_part_in_resampling_are_an_error(tmp_path, later, lazy):
+    pipeline = loading(T.Spacingd(KEYS, (1, 1, 4), mode="nearest"), *later, lazy=lazy)
+    assert scan_dataset(nearly_alike(tmp_path), workers=0).findings == ()
+    (finding,) = scan_dataset(nearly_alike(tmp_path), transform=pipeline, workers=0).findings
+    assert (finding.kind, finding.severity, finding.transform, finding.key) == (
+        "mismatch",
+        "error",
+        "Spacingd",
+        "label",
+    )
+    assert "After Spacingd (position 1) it is 8 x 8 x 24, but" in finding.message and "8 x 8 x 23" in finding.message
+
+
+def test_parted_shapes_that_later_transforms_join(tmp_path):
+    items, spacing = nearly_alike(tmp_path), T.Spacingd(KEYS, (1, 1, 4), mode="nearest")
+    assert found(scan(items, spacing, T.ResampleToMatchd("label", "image", mode="nearest"))) == []
+    assert found(scan(items, spacing, T.RandFlipd(KEYS), T.Resized(KEYS, (8, 8, 8), mode="nearest"))) == []
+    assert found(scan(items, spacing, T.RandSpatialCropd(KEYS, 4))) == [("a.nii", "mismatch", "warning")]
+
+
+def test_an_image_that_is_resized_alone_may_be_meant_so(tmp_path):
+    (finding,) = scan([case(tmp_path, "a")], T.Resized("image", (6, 5, 4))).findings
+    assert (finding.kind, finding.severity, finding.transform) == ("mismatch", "warning", "Resized")
+
+
+def test_label_values_that_the_pipeline_maps_are_a_note(tmp_path):
+    items, binary = [case(tmp_path, "a", label=mask() * 255)], T.AsDiscreted("label", threshold=1)
+    assert found(scan(items, crops())) == [("a.nii", "label_values", "warning")]
+    for steps in ([binary], [binary, crops()], [crops(), binary]):
+        assert found(scan(items, *steps)) == [("a.nii", "label_values", "note")]
+
+
+def test_a_value_that_the_crops_miss_still_counts(tmp_path):
+    (tmp_path / "dataset.json").write_text('{"labels": {"0": "background", "1": "liver"}}')
+    label = mask()
+    label[0, 0, 0] = 4
+    items = [case(tmp_path, "a", label=label)]
+    assert found(scan(items, T.RandSpatialCropd(KEYS, 4, random_center=False))) == [("a.nii", "label_values", "error")]
+
+
+def test_values_beyond_float32_are_inf_unless_the_pipeline_loads_in_float64(tmp_path):
+    items = [case(tmp_path, "a", noise().astype("f8") * 1e300)]
+    (finding,) = scan(items).errors
+    assert finding.kind == "inf" and "values of up to 2e+300 to float32" in finding.message
+    wide = [T.LoadImaged(KEYS, dtype=np.float64), T.Lambdad("image", lambda image: image / 1e300)]
+    assert scan_dataset(items, transform=wide, workers=0).findings == ()

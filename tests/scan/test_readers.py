@@ -29,14 +29,15 @@ def test_a_real_spm_result_holds_nan():
     assert finding.message.startswith("153 of 1,071 voxels are NaN")
 
 
+PLACED = {"space directions": np.eye(3), "space origin": np.zeros(3)}
 WRITERS = {
     "a.NII.GZ": nifti,
     "a.Nii.Gz": nifti,
     "a.Nii": nifti,
     "a.mgz": lambda path, array: nibabel.save(nibabel.MGHImage(array, np.eye(4)), path),
     "a.hdr": lambda path, array: nibabel.save(nibabel.Nifti1Pair(array, np.eye(4)), path),
-    "a.nrrd": lambda path, array: nrrd.write(str(path), array),
-    "a.nhdr": lambda path, array: nrrd.write(str(path), array, {"space directions": np.eye(3)}),
+    "a.nrrd": lambda path, array: nrrd.write(str(path), array, PLACED),
+    "a.nhdr": lambda path, array: nrrd.write(str(path), array, PLACED),
     "a.npy": np.save,
     "a.npz": lambda path, array: np.savez(path, image=array, label=mask() * 1, spacing=np.ones(3), name="case"),
     "a.tif": lambda path, array: Image.fromarray(array[..., 0].T).save(
@@ -68,17 +69,32 @@ def test_rgb_voxels_and_pickles_are_no_fault(tmp_path):
     assert scan_dataset(tmp_path, workers=0).findings == ()
 
 
-def test_a_layered_slicer_segmentation_fits_its_nifti_image(tmp_path):
+def test_a_slicer_segmentation_fits_its_nifti_image_unless_it_has_layers(tmp_path):
     nifti(tmp_path / "a.nii", affine=np.array([[-2, 0, 0, -5], [0, -1, 0, -6], [0, 0, 3, 7], [0, 0, 0, 1]]))
-    header = {
-        "space": "left-posterior-superior",
-        "space directions": np.vstack([[np.nan] * 3, np.diag([2, 1, 3])]),
-        "space origin": [5, 6, 7],
-    }
-    nrrd.write(str(tmp_path / "a.seg.nrrd"), mask((2, *SHAPE)), header)
+    path = str(tmp_path / "a.seg.nrrd")
+    header = {"space": "left-posterior-superior", "space directions": np.diag([2, 1, 3]), "space origin": [5, 6, 7]}
+    nrrd.write(path, mask(), header)
     assert found(scan_dataset(tmp_path, workers=0)) == []
-    nrrd.write(str(tmp_path / "a.seg.nrrd"), mask((2, *SHAPE)), {**header, "space origin": [5, 6, 9]})
+    nrrd.write(path, mask(), {**header, "space origin": [5, 6, 9]})
     assert found(scan_dataset(tmp_path, workers=0)) == [("a.seg.nrrd", "mismatch", "warning")]
+    nrrd.write(path, mask((2, *SHAPE)), {**header, "space directions": np.vstack([[np.nan] * 3, np.diag([2, 1, 3])])})
+    (finding,) = scan_dataset(tmp_path, workers=0).findings
+    assert finding.severity == "error" and "LoadImage raises on it: it has 4 axes in a space of 3" in finding.message
+
+
+def test_a_wrong_checksum_is_a_warning_since_the_file_still_loads(tmp_path):
+    content = bytearray(gzip.compress(Path(nifti(tmp_path / "a.nii", noise((40, 40, 40)))).read_bytes(), 0))
+    (tmp_path / "sound.nii.gz").write_bytes(content + b"padding")
+    content[1003] ^= 1
+    (tmp_path / "flipped.nii.gz").write_bytes(content)
+    assert np.asarray(nibabel.load(tmp_path / "flipped.nii.gz").dataobj).shape == (40, 40, 40)
+    assert found(scan_dataset(tmp_path, workers=0)) == [("flipped.nii.gz", "unreadable", "warning")]
+
+
+def test_gzip_is_read_without_isal_too(tmp_path):
+    path = nifti(tmp_path / "a.nii.gz", spoiled())
+    code = f"import sys; sys.modules['isal'] = None; import monai_nanguard as n; print(n.scan_dataset({path!r}).errors)"
+    assert "6 of 960 voxels are NaN" in subprocess.check_output([sys.executable, "-c", code], text=True)
 
 
 def cut_short(path):

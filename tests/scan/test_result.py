@@ -1,10 +1,13 @@
+import gzip
 import json
 import os
 import pickle
+from pathlib import Path
 
 import pytest
 
 from monai_nanguard import NanGuardError, ScanResult, scan_dataset
+from monai_nanguard.report.scan import write_scan_page
 from tests.scan.samples import nifti, spoiled
 
 
@@ -25,6 +28,16 @@ def test_format_1_stays_readable(tmp_path):
     result = ScanResult.load(tmp_path / "scan.json")
     assert str(result) == "Interrupted after 1 of 3 cases. 1 error so far."
     assert str(result.errors[0]) == "error: a.nii: 6 voxels are NaN."
+
+
+def test_what_the_first_release_stored_opens_whole(tmp_path):
+    folder = Path(__file__).with_name("format_1")
+    result = ScanResult.load(folder / "scan.json")
+    assert result.to_dict() == json.loads((folder / "scan.json").read_bytes())
+    assert str(result) == "2 errors, 1 warning, 1 note in 2 cases (3 files)."
+    pickled = pickle.loads(gzip.decompress((folder / "result.pickle.gz").read_bytes()))
+    assert pickled == result and pickled.slices[result.findings[0]][0].marks.any()
+    assert "<img" in write_scan_page(pickled, tmp_path / "scan.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(

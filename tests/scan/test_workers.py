@@ -1,6 +1,8 @@
 import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 
 import numpy as np
 import psutil
@@ -62,6 +64,15 @@ def test_all_cores_are_used_by_default(tmp_path):
     cores = workers.usable_cores()
     scan_dataset(items(cores + 1), transform=lambda item: (tmp_path / str(os.getpid())).touch() or item, draws=1)
     assert len(list(tmp_path.iterdir())) == cores
+
+
+def test_windows_gets_no_more_workers_than_it_can_wait_for(tmp_path, monkeypatch):
+    code = "import sys, multiprocessing.connection, monai_nanguard.scan.cases; sys.platform = 'win32'; "
+    code += "from monai_nanguard.scan.workers import MOST_WORKERS; print(MOST_WORKERS)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "30\n"
+    monkeypatch.setattr(workers, "MOST_WORKERS", 2)
+    scan_dataset(items(6), transform=lambda item: (tmp_path / str(os.getpid())).touch() or item, draws=1, workers=5)
+    assert len(list(tmp_path.iterdir())) == 2
 
 
 def test_spawned_workers_give_the_same_result(tmp_path, monkeypatch):

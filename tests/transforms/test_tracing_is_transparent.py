@@ -9,7 +9,6 @@ import torch
 from monai import transforms as mt
 from monai.data import CacheDataset, DataLoader, Dataset, MetaTensor, PersistentDataset
 from monai.data.utils import pickle_hashing
-from monai.transforms.traits import ReduceTrait
 
 from monai_nanguard import BadVolumeError, FillNonFinited, trace_transforms
 from monai_nanguard.transforms.tracing import trace_sample
@@ -121,7 +120,8 @@ def test_a_cache_filled_without_tracing_is_used_and_still_checked(tmp_path):
     )
     assert "nanguard_trace" not in plain[0]
     Path(cases[0]["image"]).unlink()
-    assert traced[0]["nanguard_trace"] == "key 'image': the input already holds 2 NaN of 1,728 voxels."
+    story = traced[0]["nanguard_trace"].removeprefix(f"{cases[0]['image']}, ")  # MONAI 1.4 caches the file's name too.
+    assert story == "key 'image': the input already holds 2 NaN of 1,728 voxels."
 
 
 def test_records_include_the_part_that_ran_earlier(tmp_path):
@@ -152,15 +152,19 @@ def test_copies_still_trace(clone):
         traced({"image": torch.tensor([[NAN, 1]])})
 
 
-def test_unpacked_tuples_and_transforms_of_whole_lists():
-    class Join(ReduceTrait):
-        def __call__(self, parts):
-            return torch.cat(parts)
-
+def test_unpacked_tuples():
     divide = trace_transforms(mt.Compose([lambda a, b: a / b], map_items=False, unpack_items=True))
     assert divide((torch.ones(2), torch.ones(2))).tolist() == [1, 1]
     with pytest.raises(BadVolumeError, match=r"<lambda> \(position 0\) made 2 Inf"):
         divide((torch.ones(2), torch.zeros(2)))
+
+
+@pytest.mark.skipif(not hasattr(mt.traits, "ReduceTrait"), reason="MONAI has transforms of whole lists from 1.6 on")
+def test_transforms_of_whole_lists():
+    class Join(mt.traits.ReduceTrait):
+        def __call__(self, parts):
+            return torch.cat(parts)
+
     trace = trace_sample([Join()], [torch.ones(1), torch.tensor([NAN])])
     assert trace.samples[0].shape == (2,)
     assert [event.kind for event in trace.events[0]] == ["input"]

@@ -1,8 +1,9 @@
 import numpy as np
+import pytest
 import torch
 from monai.data import MetaTensor
 
-from monai_nanguard import VolumeStatsd
+from monai_nanguard import VolumeStatsd, trace_transforms
 from tests.transforms.cases import INF, NAN
 
 SAMPLE = {
@@ -34,3 +35,18 @@ def test_chosen_keys(caplog):
 def test_says_so_if_nothing_is_loaded_yet(caplog):
     VolumeStatsd()({"image": "a.nii"})
     assert "No volumes among ['image']. Put this after LoadImaged." in caplog.text
+
+
+def test_records_are_described_by_their_fields_if_those_are_numbers(caplog):
+    rgb = np.ones((4, 5), [("R", "u1"), ("G", "u1"), ("B", "u1")])
+    table = np.rec.array([(1.5, NAN, 0)], names="age,weight,sex")
+    nested = np.zeros(1, [("age", "f4"), ("position", "f8", 2)])
+    named = np.array([("a", 1.5)], [("name", "U4"), ("age", "f4")])
+    sample = {"rgb": rgb, "table": table, "nested": nested, "named": named, "raw": np.zeros(2, "V4")}
+    trace_transforms(VolumeStatsd(), action="flag")(sample)
+    assert [line.split() for line in caplog.messages[0].splitlines()[2:]] == [
+        ["rgb", "4x5", "record", "cpu", "60", "1", "1", "0", "0", "0"],
+        ["table", "1", "record", "cpu", "24", "0", "1.5", "1", "0", "1"],
+    ]
+    with pytest.raises(TypeError, match="key 'named' is a NumPy array of .* not a tensor or an array of numbers"):
+        VolumeStatsd("named")(sample)

@@ -10,6 +10,7 @@ TUTORIALS = Path(__file__).parents[2] / "tutorials"
 NOTEBOOKS = sorted(TUTORIALS.glob("*.ipynb"))
 # What the text of each one tells its reader to look at.
 SHOWN = {
+    "replay_in_a_debugger": ["SqrtBackward0", "case_15_b", "the step is finite"],
     "detector_raises": ["bad steps had empty targets", "bad steps had blank inputs"],
     "gan_batch_norm": ["BatchNorm is training on batches of one sample", "bad steps had blank inputs"],
     "inf_gradients": ["ConvolutionBackward0", "Scale it first", "routine scaler overflows"],

@@ -1,0 +1,1 @@
+"""Checking and repairing files written by `torch.save`, without loading them."""

@@ -1,0 +1,56 @@
+"""The demo's fault with no NaN: one mask holds 255 where the others hold 1."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from monai.data import CacheDataset, DataLoader
+from monai.metrics import compute_dice
+from monai.transforms import CenterSpatialCropd, Lambdad
+
+from monai_nanguard.demo.cases import BLANK, WITH_NAN, Cases
+from monai_nanguard.demo.training import new_network, one_thread, preprocessing
+from monai_nanguard.incidents.records import Incident
+from monai_nanguard.loops.unedited import guard_training
+
+MODES = ("warn", "act")
+STEPS, BAD_STEP = 80, 70
+
+
+@dataclass(frozen=True)
+class Reaction:
+    """What the guard said, and the held-out Dice at the end."""
+
+    records: list[Incident]
+    dice: float
+
+
+@one_thread()
+def train_on_a_wrong_mask(cases: Cases, on_step: Callable[[], Any]) -> dict[str, Reaction]:
+    """Learn white matter from the undamaged cases, once for each value of `finite_faults` in `MODES`."""
+    sound = [case for index, case in enumerate(cases.training) if index not in (*WITH_NAN, *BLANK)]
+    steps: list[Any] = [*preprocessing(), Lambdad("label", lambda label: (label == 2).float())]
+    dataset = CacheDataset(sound, [*steps, CenterSpatialCropd(("image", "label"), 16)], progress=False)
+    held_out = next(iter(DataLoader(CacheDataset(cases.held_out, steps, progress=False), batch_size=len(sound))))
+    order = torch.randint(len(sound), (2 * STEPS,), generator=torch.Generator().manual_seed(0)).tolist()
+    samples = [dataset[index] for index in order]
+    wrong = samples[2 * BAD_STEP - 1]
+    samples[2 * BAD_STEP - 1] = {**wrong, "label": wrong["label"] * 255}
+    reactions = {}
+    for mode in MODES:
+        torch.manual_seed(0)
+        network = new_network(classes=1)
+        optimizer = torch.optim.SGD(network.parameters(), 0.1, momentum=0.9)
+        with guard_training(finite_faults=mode) as guard:
+            for batch in DataLoader(samples, batch_size=2):  # type: ignore[arg-type]
+                optimizer.zero_grad()
+                torch.nn.BCEWithLogitsLoss()(network(batch["image"]), batch["label"]).backward()
+                optimizer.step()
+                on_step()
+        with torch.no_grad():
+            dice = compute_dice(network.eval()(held_out["image"]) > 0, held_out["label"]).mean()
+        reactions[mode] = Reaction([*guard.alerts, *guard.incidents], float(dice))
+    return reactions

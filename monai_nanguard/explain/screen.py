@@ -1,0 +1,66 @@
+"""Keeps NaN from the kernels that would end the process's use of a GPU, in a step and in its replays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from monai_nanguard import torch_compat
+from monai_nanguard.tensors.memory import bare
+from monai_nanguard.tensors.nests import map_leaves
+from monai_nanguard.tensors.values import all_finite
+
+# On CUDA these assert on the device if a probability is NaN, or if an index is a NaN that was cast to an integer.
+_TAKE_PROBABILITIES = {"binary_cross_entropy", "multinomial", "bernoulli"}
+_TAKE_INDICES = {"one_hot", "scatter", "scatter_add", "scatter_reduce", "gather", "nll_loss", "cross_entropy"}
+_TAKE_INDICES |= {"embedding", "index_select", "index_add", "index_put", "take", "take_along_dim", "getitem", "setitem"}
+_NO_INDEX = 2**31 - 1
+
+
+class Screen(TorchFunctionMode):
+    """Changes no result. It notes whether the step calls a kernel that asserts, and `refuses` to give one a NaN.
+
+    Args:
+        instead_of_raising: Is told the kernel's name, and the kernel then gets valid values. This is for a loop with
+            no step function, whose step must then be undone.
+    """
+
+    def __init__(self, refuses: bool, instead_of_raising: Callable[[str], None] | None = None) -> None:
+        super().__init__()
+        self._refuses, self._instead_of_raising = refuses, instead_of_raising
+        self.saw_kernel = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = "" if torch.compiler.is_compiling() else getattr(func, "__name__", "").strip("_")
+        if name in _TAKE_PROBABILITIES or name in _TAKE_INDICES:
+            args, kwargs = self._screened(name, (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+    def __exit__(self, *exception: Any) -> None:
+        torch_compat.remove_function_mode(self)
+
+    @torch_compat.never_compiled
+    def _screened(self, name: str, arguments: Any) -> Any:
+        def screen(_: object, tensor: Any) -> Any:
+            if not isinstance(tensor, Tensor) or tensor.is_cpu or not tensor.numel():
+                return tensor
+            is_index = tensor.dtype in (torch.int32, torch.int64)
+            if not (is_index or name in _TAKE_PROBABILITIES):
+                return tensor
+            self.saw_kernel = True
+            if not self._refuses or (_is_index(bare(tensor)) if is_index else all_finite(tensor)):
+                return tensor
+            if self._instead_of_raising is None:
+                raise FloatingPointError(f"NaN or Inf was about to reach {name}, which asserts on a GPU")
+            self._instead_of_raising(name)
+            return torch.zeros_like(tensor) if is_index else tensor.nan_to_num(0.5, 0.5, 0.5)
+
+        return map_leaves(arguments, screen)
+
+
+def _is_index(tensor: Tensor) -> bool:
+    return int(tensor.min()) > -_NO_INDEX and int(tensor.max()) < _NO_INDEX

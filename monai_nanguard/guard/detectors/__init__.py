@@ -1,0 +1,1 @@
+"""Each detector looks at one thing in a step, and yields typed symptoms."""

@@ -1,0 +1,154 @@
+"""Agreement among the ranks of a DistributedDataParallel job."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+
+from monai_nanguard import torch_compat
+from monai_nanguard.errors import NanGuardError
+from monai_nanguard.logs import logger
+
+SIGN_IN_TIMEOUT = timedelta(seconds=30)
+
+
+def own_rank() -> int:
+    return dist.get_rank() if world_size() > 1 else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+@dataclass(frozen=True)
+class Votes:
+    """The one message that ranks exchange. Its length is fixed, since NCCL does not check that sizes match.
+
+    In the answer, each flag says whether any rank had set it.
+
+    Attributes:
+        at_optimizer: The rank is about to call an optimizer. If it is not, it has finished the step.
+        bad: The step is bad.
+        raised: It ended with an exception, so the other ranks must leave it too.
+        overflow: The scaler skips this update.
+        lost_micro_batch: This update's accumulation window has had a bad step.
+        repaired: Non-finite gradient elements were zeroed.
+        bad_moments: An optimizer's state is not finite.
+        open_overflow: Gradients that the scaler has yet to see have overflowed.
+        needs_old_scale: The step is bad for more than an output that reports an overflow.
+        non_finite: The step is bad for more than a spike.
+        has_news: A finite fault waits for an answer.
+        loss_is_rising: This is no time for a snapshot.
+        needs_older_snapshot: The newest snapshot is not yet known to be unharmed.
+    """
+
+    at_optimizer: bool = False
+    bad: bool = False
+    raised: bool = False
+    overflow: bool = False
+    lost_micro_batch: bool = False
+    repaired: bool = False
+    bad_moments: bool = False
+    open_overflow: bool = False
+    needs_old_scale: bool = False
+    non_finite: bool = False
+    has_news: bool = False
+    loss_is_rising: bool = False
+    needs_older_snapshot: bool = False
+
+
+class Ranks:
+    """The processes that must act together. With no `group`, this process is alone."""
+
+    def __init__(self, group: dist.ProcessGroup | None = None, devices: Sequence[torch.device] = ()) -> None:
+        self._group = group
+        self._own_device = next((device for device in devices if device.type != "cpu"), None)
+        self.size = dist.get_world_size(group) if group else 1
+        self._all_signed_in = group is None or torch_compat.default_store() is None
+        if group:
+            _store().set(_key(own_rank()), "")
+
+    def agree(self, votes: Votes) -> Votes:
+        if self._group is None:
+            return votes
+        self._check_signed_in(after_backward=votes.at_optimizer)
+        with torch.inference_mode(False):  # Integers, since a reduction can lose a NaN.
+            counts = torch.tensor(list(vars(votes).values()), dtype=torch.int32, device=self._device())
+            dist.all_reduce(counts, group=self._group)
+        return Votes(*(count > 0 for count in counts.tolist()))
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, in the order of the ranks."""
+        if self._group is None:
+            return [value]
+        values = [None] * self.size
+        device = self._device()
+        with torch.inference_mode(False), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def _device(self) -> torch.device:
+        accelerator = torch.accelerator.current_accelerator()
+        if accelerator is None or "gloo" in dist.get_backend(self._group):
+            return torch.device("cpu")
+        return self._own_device or torch.device(accelerator.type, torch.accelerator.current_device_index())
+
+    def _check_signed_in(self, after_backward: bool) -> None:
+        """A rank without a guard would leave the others waiting for ever."""
+        if self._all_signed_in or self._group is None:
+            return
+        self._all_signed_in = True
+        keys = {rank: _key(rank) for rank in dist.get_process_group_ranks(self._group)}
+        try:
+            _store().wait(list(keys.values()), SIGN_IN_TIMEOUT)
+        except RuntimeError:
+            missing = [rank for rank, key in keys.items() if not _store().check([key])]
+            message = (
+                f"No guard is running on rank {', '.join(map(str, missing))}. Attach it on every rank: multi-GPU "
+                "bundle configs often cut the last handlers off the list on ranks above 0."
+            )
+            # A backward pass under DDP needs every rank, so by then all have started. Before, one may just be slow.
+            if missing and after_backward:
+                raise NanGuardError(message) from None
+            if missing:
+                logger.warning(f"{message} Waiting for it.")
+
+
+class RollCall:
+    """Finds out whether every rank is running a validation, without ever waiting for one that is not.
+
+    Validating on rank 0 alone is as common as sharding, and a collective would then hang a healthy run.
+
+    Args:
+        name: The same on all ranks for the same validation.
+    """
+
+    _calls: ClassVar[Counter[str]] = Counter()
+
+    def __init__(self, name: str) -> None:
+        self._calls[name] += 1
+        self._prefix = f"monai_nanguard/{name}/{self._calls[name]}"
+        _store().set(f"{self._prefix}/{own_rank()}", "")
+
+    def all_present(self, seconds: float) -> bool:
+        """The first rank to answer decides for all, so that a latecomer does not wait alone."""
+        keys, deadline = [f"{self._prefix}/{rank}" for rank in range(world_size())], time.monotonic() + seconds
+        while not (present := _store().check(keys)) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return _store().compare_set(f"{self._prefix}/present", "", str(present)) == b"True"
+
+
+def _store() -> Any:
+    return torch_compat.default_store() or dist.HashStore()
+
+
+def _key(rank: int) -> str:
+    return f"monai_nanguard/{rank}"

@@ -1,0 +1,317 @@
+"""One guarded training run: a step's result goes in, and an action comes out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from copy import deepcopy
+from dataclasses import replace
+
+from monai_nanguard.errors import TrainingStopped
+from monai_nanguard.explain.exceptions import in_short
+from monai_nanguard.explain.explainer import Context, Explainer, RankReport, rank_at_fault, with_action
+from monai_nanguard.explain.replay import Again, NoReplay
+from monai_nanguard.explain.result import Outcome, StepResult, Update
+from monai_nanguard.explain.trend import Trend
+from monai_nanguard.guard import messages, policy
+from monai_nanguard.guard.bad_steps import Gathered, bad_step_of, go_back
+from monai_nanguard.guard.base import GuardState
+from monai_nanguard.guard.detectors.state import is_usable
+from monai_nanguard.guard.discovery import Found
+from monai_nanguard.guard.distributed import Votes, own_rank, world_size
+from monai_nanguard.guard.finite.answers import Answers
+from monai_nanguard.guard.snapshots import Snapshots
+from monai_nanguard.guard.step import Extras, Step, StepWatch
+from monai_nanguard.guard.stopping import Stopping
+from monai_nanguard.guard.watcher import Watcher
+from monai_nanguard.incidents.recorder import Recorder
+from monai_nanguard.incidents.records import Incident
+from monai_nanguard.incidents.summary import count_traits
+from monai_nanguard.tensors.fused import device_is_lost
+
+_ALL_MEASURED = 256
+_PATIENCE = 500
+
+
+class Run:
+    """One run of a trainer. It is made when the run starts, and meets the networks at the first step.
+
+    Args:
+        search: Finds what the step works with.
+
+    Attributes:
+        watch: The step that is being watched now.
+        action: What was done about the latest step, or `None` if it was good.
+    """
+
+    def __init__(self, guard: GuardState, search: Callable[[], Found]) -> None:
+        self.guard, self._search = guard, search
+        if not guard.resumed:
+            guard.counters = policy.Counters()
+        guard.stopped, guard.last_step_ok = False, True
+        self.recorder = Recorder(guard.log.folder, own_rank())
+        self.watcher: Watcher | None = None
+        self.watch: StepWatch | None = None
+        self.action: str | None = None
+        self._stopping = Stopping(guard, self.recorder)
+        self._explainer = Explainer(guard.log, guard.options.save_batch, guard.options.save_state)
+        self._snapshots: Snapshots
+        self._finite: Answers | None = None
+        self.latest_incident: Incident | None = None
+        self._earlier: tuple[policy.Counters, tuple[Update, ...]] = guard.counters, ()
+        self._trend = Trend()
+        self._stop_request: tuple[str, Incident] | None = None
+        self._announced: str | None = None
+        self._announced_for: object = None
+        self._has_reached_optimizer = self._warned_of_second_loss = False
+
+    @property
+    def stop(self) -> TrainingStopped | None:
+        """Why the run stopped, if it did."""
+        return self._stopping.error
+
+    @property
+    def is_finite(self) -> bool:
+        """False if it stopped with no finite state left."""
+        return self._stopping.is_finite
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether it is known that no other rank trains the same networks."""
+        return self.watcher is not None and self.watcher.ranks.size == 1
+
+    def prepare(self) -> Watcher:
+        """Meet the networks. This waits for the first step, since a run may start by loading weights."""
+        if self.watcher is None or self.watcher.is_outdated:
+            if self.watcher:
+                self.watcher.close()
+                self._trend = Trend()
+            self.watcher = Watcher(self.guard.options, self._search, is_training=True)
+            self._snapshots = Snapshots(self.guard.options, self.watcher.model)
+            self._stopping.watcher, self._stopping.snapshots = self.watcher, self._snapshots
+            if self.guard.options.finite_faults != "ignore":
+                self._finite = Answers(self.guard, self.recorder, self._stopping, self.watcher, self._snapshots)
+        return self.watcher
+
+    def announce(self) -> None:
+        watcher = self.prepare()
+        if self._announced_for is watcher.model.all_weights:
+            return
+        words = messages.described(watcher.model)
+        if words != self._announced and (watcher.ranks.size == 1 or own_rank() == 0):
+            messages.announce(watcher.model, self.guard.options.policy, watcher.ranks.size)
+        self._announced, self._announced_for = words, watcher.model.all_weights
+
+    @contextmanager
+    def step(self, step: Step, again: Again | NoReplay) -> Iterator[StepWatch]:
+        """Guard the code inside as one step. Afterwards `action` says what was done about it."""
+        self.announce()
+        try:
+            self.watch = watch = self.begin_step(step)
+            with watch.watching():
+                yield watch
+            self.watch = None
+            self.end_step(watch, again)
+        except BaseException as error:
+            self.watch = None
+            self.recover(step, error)
+            raise
+
+    def begin_step(self, step: Step) -> StepWatch:
+        watcher, self.guard.resumed = self.prepare(), False
+        watcher.model.refresh()
+        meter = self._finite.begin_step(step.iteration, step.batch) if self._finite else None
+        self._snapshots.take_first(step.iteration - 1, self._trend)
+        self._explainer.before_step(watcher.model.parts)
+        number = self.recorder.tally.steps + 1
+        extras = Extras(
+            lr_factor=self.guard.counters.lr_factor,
+            check_moments=self._snapshots.is_due or not self._has_reached_optimizer,
+            # The rate of blank inputs among good steps needs only a sample. One in 16 would fall in step with epochs.
+            measure_batch=number <= _ALL_MEASURED or hash((number, 0)) % 17 == 0 or bool(meter and meter.needs_target),
+            lr_cap=self.guard.counters.lr_cap,
+            meter=meter,
+        )
+        watch = StepWatch(watcher, step, extras)
+        watch.must_veto = self._stop_request is not None
+        return watch
+
+    def end_step(self, watch: StepWatch, again: Again | NoReplay) -> None:
+        result = watch.result
+        if watch.outputs.other_bad_losses and not result.is_bad and not self._warned_of_second_loss:
+            self._warned_of_second_loss = True
+            messages.warn_of_second_loss(watch.outputs.other_bad_losses[0], result.iteration)
+        if watch.error_beyond_help:
+            # The other ranks wait in a collective, and only the end of this process frees them.
+            self.stop_after(result, NoReplay.RANKS_WAIT, "one rank raised where the others cannot be told")
+            raise watch.error_beyond_help
+        if not watch.step.continues:
+            self._earlier = self.guard.counters, result.updates
+        elif self.action:  # The earlier part was bad, and has been answered.
+            return
+        else:
+            self.recorder.tally.steps -= 1
+            if result.is_bad:
+                self.guard.counters = self._earlier[0]
+                result = replace(result, updates=(*self._earlier[1], *result.updates))
+        self.action = self.act(result, again, watch)
+
+    def act(self, result: StepResult, again: Again | NoReplay, watch: StepWatch | None = None) -> str | None:
+        """Count a step, and answer a bad one by the policy. Returns the action, or `None` for a good step."""
+        tally, measures = self.recorder.tally, result.measures
+        tally.steps, tally.died_of = tally.steps + 1, None
+        self.guard.last_step_ok = not result.is_bad
+        self._has_reached_optimizer |= result.reached_optimizer
+        scale = None if result.is_bad else measures.loss_scale  # A bad step's has been undone.
+        self.recorder.add_point(result.iteration, measures.loss, measures.grad_norm, scale)
+        if result.ended_window:
+            tally.windows += 1
+            tally.dropped_windows += result.is_bad or result.has(Outcome.DROPPED)
+        finite, meter = self._finite, watch.meter if watch else None
+        if finite and meter and result.is_spike:
+            return finite.skip(meter, result, self._trend)
+        if result.is_bad:
+            return self._after_bad_step(result, again)
+        self._after_good_step(result, again)
+        if finite and watch and meter:
+            # A rollback in the middle of an accumulation window would keep gradients of the harmed weights.
+            may_settle = result.reached_optimizer or not self._has_reached_optimizer
+            replay = again if watch.step.has_output else None
+            if went_back := finite.follow(meter, result, replay, self._trend, may_settle):
+                self._trend = deepcopy(went_back[1].trend)
+                return went_back[0]
+        self._keep_snapshots(result)
+        return None
+
+    def _after_good_step(self, result: StepResult, again: Again | NoReplay) -> None:
+        guard, tally, measures = self.guard, self.recorder.tally, result.measures
+        overflowed = result.has(Outcome.OVERFLOW)
+        if result.fault:
+            tally.repaired += 1
+            incident = self._incident_of(self._gather(result, again))
+            self.recorder.record(with_action(incident, "repaired", self.recorder.id), guard.log)
+        elif result.traits:
+            count_traits(tally, "overflow" if overflowed else "good", result.traits.names())
+        tally.overflows += overflowed
+        if not overflowed:
+            guard.counters = policy.after_good_step(guard.counters)
+        self._trend.add(measures.loss, measures.grad_norm, measures.weight_norm)
+
+    def _keep_snapshots(self, result: StepResult) -> None:
+        assert self.watcher is not None
+        guard, tally = self.guard, self.recorder.tally
+        self._snapshots.take_first(result.iteration, self._trend)
+        has_optimizers = bool(self.watcher.model.parts.optimizers)
+        is_due = self._snapshots.is_due and (result.reached_optimizer or not has_optimizers)
+        self._snapshots.count_good_step()
+        if is_due:
+            own = self._finite.votes_on_snapshot(result.iteration) if self._finite else Votes()
+            votes = self.watcher.ranks.agree(
+                replace(own, loss_is_rising=own.loss_is_rising or not self._trend.is_calm())
+            )
+            if not votes.loss_is_rising and self._snapshots.take(
+                result.iteration, self._trend, votes.needs_older_snapshot
+            ):
+                guard.counters = policy.after_snapshot(guard.counters)
+        if tally.steps == _PATIENCE and has_optimizers and not self._has_reached_optimizer:
+            messages.warn_of_idle_optimizers(_PATIENCE)
+
+    def _after_bad_step(self, result: StepResult, again: Again | NoReplay) -> str:
+        assert self.watcher is not None
+        guard, tally = self.guard, self.recorder.tally
+        put_back = self._snapshots.restore_non_finite_extras()
+        ranks = self._gather(result, again)
+        if request := next((rank.stop_request for rank in ranks if rank.stop_request), None):
+            self._stopping.for_validation(*request, result.iteration, result.epoch)
+            return "stopped"
+        tally.bad_steps += 1
+        incident = self._incident_of(ranks)
+        bad_step = bad_step_of(ranks, incident, tally)
+        has_snapshot = all(rank.has_snapshot for rank in ranks)
+        decision = policy.after_bad_step(guard.options, guard.counters, bad_step, has_snapshot)
+        guard.counters, snapshot = decision.counters, None
+        if decision.restore:
+            snapshot = go_back(ranks, self._snapshots, self._finite)
+            self._trend = deepcopy(snapshot.trend)
+            tally.rollbacks += decision.action == "rolled_back"
+        incident = with_action(incident, "", self.recorder.id, left_non_finite=self.watcher.model.bad_frozen_weights())
+        if decision.action == "stopped":
+            self._stopping.is_finite = decision.restore or not bad_step.ruined
+            self._stopping.for_bad_step(incident, decision.reason, snapshot)
+        else:
+            outcome = messages.of_rollback(snapshot.iteration, guard.counters) if snapshot else None
+            outcome = outcome or messages.of_put_back(put_back)
+            self.recorder.record(with_action(incident, decision.action, self.recorder.id, outcome=outcome), guard.log)
+        return decision.action
+
+    def context(self, step: int, trend: Trend) -> Context:
+        return Context(self.recorder.id, step, trend, own_rank(), world_size(), self.guard.counters.lr_factor)
+
+    def _report(self, result: StepResult, again: Again | NoReplay) -> RankReport:
+        assert self.watcher is not None
+        again = self.guard.options.may_replay(again, self.watcher.found.draws_data)
+        return self._explainer.explain(result, again, self.context(self.recorder.tally.steps, self._trend))
+
+    def _gather(self, result: StepResult, again: Again | NoReplay) -> list[Gathered]:
+        assert self.watcher is not None
+        snapshots = self._snapshots
+        own = Gathered(
+            self._report(result, again),
+            self.recorder.id,
+            self._stop_request,
+            snapshots.newest is not None,
+            snapshots.newest_is_suspect(self._trend),
+            self._finite.way_from_divergence(result.iteration) if self._finite else None,
+        )
+        ranks = self.watcher.ranks.gather(own)
+        self.recorder.id = ranks[0].run_id
+        return ranks
+
+    def _incident_of(self, ranks: list[Gathered]) -> Incident:
+        self.latest_incident = incident = rank_at_fault([rank.report for rank in ranks], own_rank())
+        traits = [trait for trait in ("blank_input", "empty_target") if incident.evidence[trait]]
+        count_traits(self.recorder.tally, "bad", traits)
+        return incident
+
+    def recover(self, step: Step, error: BaseException) -> None:
+        """Leave a finite state behind an exception that ends the step, since a handler may save a checkpoint."""
+        if self.watcher is None or self.stop:
+            return
+        self.recorder.tally.died_of = in_short(error) if isinstance(error, Exception) else None
+        if device_is_lost(self.watcher.model.parts.devices):
+            self._after_lost_device(step, error)
+            return
+        with suppress(RuntimeError):  # The first exception is the one to report.
+            self.watcher.tidy_up()
+            self._snapshots.restore_non_finite_extras()
+            if self._snapshots.newest and not is_usable(self.watcher.model):
+                self._snapshots.restore()
+
+    def _after_lost_device(self, step: Step, error: BaseException) -> None:
+        assert self.watcher is not None
+        result = self.watcher.result_without_device(step.batch, step.iteration, step.epoch, in_short(error))
+        self.stop_after(result, NoReplay.DEVICE_LOST, "the device takes no more work", is_lost=True)
+
+    def stop_after(
+        self, result: StepResult, again: Again | NoReplay, reason: str, is_lost: bool = False, advice: str = ""
+    ) -> None:
+        """Stop on a bad step whose exception goes on to end the program. No other rank is asked."""
+        self.recorder.tally.steps += 1
+        self.recorder.tally.bad_steps += 1
+        self.guard.last_step_ok = False
+        report = self._report(result, again)
+        self._stopping.is_finite, self._stopping.is_alone = not (is_lost or report.ruined), True
+        incident = replace(report.incident, advice=f"{report.incident.advice} {advice}".strip())
+        self._stopping.for_bad_step(incident, reason, is_lost=is_lost)
+
+    def request_stop(self, reason: str, incident: Incident, iteration: int, epoch: int, all_ranks_know: bool) -> None:
+        """Stop because of a validation: now, or at the next step if the other ranks have yet to hear of it."""
+        if all_ranks_know or self.watcher is None or self.is_alone:
+            self._stopping.for_validation(reason, incident, iteration, epoch)
+        else:
+            self._stop_request = reason, incident
+
+    def close(self) -> None:
+        if self.watcher:
+            self.watcher.close()
+        self.recorder.close()

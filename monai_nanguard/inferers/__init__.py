@@ -1,0 +1,1 @@
+"""Inferers that never return a non-finite prediction."""

@@ -1,0 +1,1 @@
+"""The guards for training loops that use no framework."""

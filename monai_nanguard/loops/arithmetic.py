@@ -1,0 +1,67 @@
+"""After an incident that the modules' calls did not explain, records the loop's own arithmetic too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from monai_nanguard import torch_compat
+from monai_nanguard.explain.replay import Again
+from monai_nanguard.incidents.records import Incident
+from monai_nanguard.loops.models import Model
+from monai_nanguard.loops.recording import Recording
+
+_STEPS_TRACED = 5000
+
+
+class Arithmetic:
+    """Knows for how many more steps the loop's arithmetic is wanted, and traces one step at a time."""
+
+    def __init__(self) -> None:
+        self._steps_left = 0
+        self._mode: _Recorder | None = None
+
+    def after_incident(self, incident: Incident | None, again: Again) -> None:
+        is_unexplained = incident is not None and incident.cause == "unknown" and not again.is_whole
+        self._steps_left = _STEPS_TRACED if is_unexplained else 0
+
+    def count_step(self) -> None:
+        self._steps_left = max(0, self._steps_left - 1)
+
+    def start_if_wanted(self, model: Model | None, recording: Callable[[], Recording | None]) -> None:
+        """Not beside compiled code, which a mode would make compile again."""
+        if self._steps_left and not self._mode and model and not model.hides_forward:
+            networks = model.run.prepare().model.parts.networks
+            if not any(torch_compat.is_compiled(module) for network in networks for module in network.modules()):
+                self._mode = _Recorder(recording).__enter__()
+
+    def stop(self) -> None:
+        mode, self._mode = self._mode, None
+        if mode:
+            torch_compat.remove_function_mode(mode)
+
+
+class _Recorder(TorchFunctionMode):
+    """Adds to a recording the torch functions that the loop itself calls. It changes no result.
+
+    Args:
+        recording: Returns the recording, or `None` while a module, a loader or the guard is at work.
+    """
+
+    def __init__(self, recording: Callable[[], Recording | None]) -> None:
+        super().__init__()
+        self._recording = recording
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        recording = None if torch.compiler.is_compiling() else self._recording()
+        if recording is None or name in ("__get__", "__set__", "backward", "grad") or name.startswith("_foreach"):
+            return func(*args, **kwargs)
+        call = recording.note_call(func, args, kwargs, draws="rand" in name or "dropout" in name)
+        result = func(*args, **kwargs)
+        recording.note_result(call, result)
+        recording.forget_if_useless(call)
+        return result

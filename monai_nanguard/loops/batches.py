@@ -1,0 +1,55 @@
+"""Which batch a step of an unedited loop works on."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from monai_nanguard.explain.traits import measure
+from monai_nanguard.loops.recording import is_copy
+from monai_nanguard.tensors.nests import leaves, shallow_copy
+from monai_nanguard.tensors.values import all_finite
+
+
+class Batches:
+    """The last batches that loaders gave to the loop. Two are kept, since a loop may fetch ahead or zip two loaders.
+
+    Attributes:
+        current: The latest one, for as long as its iteration lasts.
+        source: The id of the iterator that gave it.
+    """
+
+    def __init__(self) -> None:
+        self._recent: deque[Any] = deque(maxlen=2)
+        self._fresh = 0
+        self.current: Any = None
+        self.source: int | None = None
+
+    def before_fetch(self, source: int) -> None:
+        self.current, self.source = None, source
+        if self._recent and any(not getattr(leaf, "is_cpu", True) for _, leaf in leaves(self._recent[-1])):
+            self._recent.clear()  # The loop may have dropped it to make room on the device.
+
+    def add(self, batch: Any) -> None:
+        self.current = shallow_copy(batch)
+        self._recent.append(self.current)
+        self._fresh += 1
+
+    def note_step(self) -> None:
+        self._fresh = 0
+
+    def behind(self, inputs: Sequence[Tensor]) -> Any:
+        """The batch from which a bad step's `inputs` came. Where there is none, they are the batch."""
+        newest_first = list(reversed(self._recent))
+        fresh = newest_first[: self._fresh] if self.current is not None else []
+        used = [b for b in newest_first if any(is_copy(given, leaf) for given in inputs[:1] for _, leaf in leaves(b))]
+        # With one fresh batch and an older one in use, the loop fetches ahead, and the fresh one is not this step's.
+        for batch in (*used, *(fresh if len(fresh) > 1 and not all(map(all_finite, inputs)) or not used else ())):
+            if measure(batch).non_finite:
+                return batch
+        if used or fresh:
+            return (used or fresh)[0]
+        return inputs[0] if len(inputs) == 1 else tuple(inputs)

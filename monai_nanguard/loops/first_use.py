@@ -1,0 +1,83 @@
+"""Under `nanguard run`, starts the guard when a process first uses a network, an optimizer, a loader or a trainer."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, get_worker_info
+
+from monai_nanguard import torch_compat
+from monai_nanguard.logs import logger
+from monai_nanguard.loops.imports import when_imported
+from monai_nanguard.loops.threads import warn_of_other_threads
+from monai_nanguard.patching import Undo, run_all
+
+SETTINGS = "NANGUARD_RUN"  # The environment variable with the `options`, and the `marker` file of a guarded command.
+TRAINERS = {
+    "ignite.engine.engine": ("Engine", ("run",)),
+    "lightning.pytorch.trainer.trainer": ("Trainer", ("fit", "validate", "test", "predict")),
+    "pytorch_lightning.trainer.trainer": ("Trainer", ("fit", "validate", "test", "predict")),
+}
+
+_waiting: list[Undo] = []
+
+
+def command_options() -> dict[str, Any]:
+    """The options that `nanguard run` was given, if this process runs under it."""
+    return dict(_settings().get("options", {}))
+
+
+@cache
+def note_guarded() -> None:
+    """Tell `nanguard run` that its command has been guarded."""
+    if marker := _settings().get("marker"):
+        with suppress(OSError):
+            Path(marker).touch()
+
+
+def _settings() -> dict[str, Any]:
+    return json.loads(os.environ.get(SETTINGS) or "{}")
+
+
+def wait_for_first_use() -> None:
+    if not _settings():
+        return
+    logger.propagate = False  # The script's own logging may go to standard output.
+    warn_of_other_threads([])
+    for kind, name in ((torch.nn.Module, "__call__"), (torch.optim.Optimizer, "__init__"), (DataLoader, "__iter__")):
+        _wait_for(kind, (name,))
+    for module, (kind_name, names) in TRAINERS.items():
+        when_imported(_waiting, module, partial(_wait_in, kind_name, names))
+
+
+def stop_waiting() -> None:
+    run_all(_waiting)
+
+
+def _wait_in(kind: str, names: tuple[str, ...], module: object) -> None:
+    if hasattr(module, kind):
+        _wait_for(getattr(module, kind), names)
+
+
+def _wait_for(kind: type, names: tuple[str, ...]) -> None:
+    for name in names:
+        torch_compat.intercept(_waiting, kind, name, partial(_first_use, kind, name))
+
+
+@torch_compat.passed_over
+def _first_use(kind: type, name: str, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not _waiting:
+        return call(*args, **kwargs)
+    stop_waiting()
+    if get_worker_info() is None:
+        from monai_nanguard.loops.unedited import guard_training
+
+        guard_training()
+    return vars(kind)[name](*args, **kwargs)  # Not `call`, which does not know of the guard's own hooks.

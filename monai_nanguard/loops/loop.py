@@ -1,0 +1,278 @@
+"""Finds the steps of a loop that has no step function, from the calls that it makes, and hands each to a run."""
+
+from __future__ import annotations
+
+import weakref
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from monai_nanguard.explain.exceptions import in_short
+from monai_nanguard.explain.replay import Again, NoReplay
+from monai_nanguard.guard.base import GuardState
+from monai_nanguard.guard.step import Step
+from monai_nanguard.loops.arithmetic import Arithmetic
+from monai_nanguard.loops.batches import Batches
+from monai_nanguard.loops.models import Model, Models
+from monai_nanguard.loops.networks import Network, Networks
+from monai_nanguard.loops.open_step import OpenStep
+from monai_nanguard.loops.recording import Recording
+from monai_nanguard.loops.threads import owner
+from monai_nanguard.tensors.fused import device_is_lost
+
+
+class Loop:
+    """The steps of one program, or of one `StepGuard`'s blocks.
+
+    A step begins with the first call of a network. In an unedited loop it ends after an optimizer's step, after the
+    scaler's update if there is one, or else when the next batch is fetched.
+
+    Attributes:
+        step: The step that is open.
+        recording: The calls since the last step ended or the last batch was fetched.
+        cleared_first: Whether a block has called `zero_grad` before its step began.
+        depth: Above 0 while a module, a loader, a backward pass or the guard is at work.
+    """
+
+    def __init__(self, guard: GuardState, is_unedited: bool) -> None:
+        self.guard, self.is_unedited = guard, is_unedited
+        self.networks, self.batches, self.recording = Networks(), Batches(), Recording()
+        self.step: OpenStep | None = None
+        self.depth = self._iteration_at_fetch = 0
+        self._models = Models(guard)
+        self._arithmetic = Arithmetic()
+        self.cleared_first = False
+        self._bad_inputs: list[weakref.ref[Tensor]] = []
+
+    @property
+    def is_listening(self) -> bool:
+        return not self.depth and owner() in (None, self)
+
+    @property
+    def latest(self) -> Model | None:
+        return self._models.latest
+
+    def repeats_bad_step(self, args: Any) -> bool:
+        """Whether a network is given an input of the last bad step again, as to log the accuracy."""
+        return any(arg is known() for known in self._bad_inputs for arg in args if arg is not None)
+
+    def calls_network(self, module: nn.Module, network: Network, args: Any) -> None:
+        root, given, models = network.root(), self.guard.options.networks, self._models
+        if root is None or (given and not any(root in n.modules() or n in root.modules() for n in given)):
+            return
+        is_training = module.training and torch.is_grad_enabled()
+        if self.step and self.is_unedited and not self._end_step_if_over(self.step, is_training):
+            return
+        step, model = self.step, models.of(root)
+        is_trained = network.is_trained and (module.training or torch.is_grad_enabled())
+        if step is None and self.is_unedited and not (is_trained or (module.training and network.has_buffers)):
+            return
+        if model is None and self.batches.current is not None and self.latest and self.latest.stepped:
+            model = self.latest if self.is_unedited else None  # A second network on the same batch, as in a GAN.
+        if step and is_trained and step.is_of_another(model):
+            self._cancel()
+            step = self._begin(model or models.new(), [*step.called, root], args)
+        step = step or self._begin(model or models.without_optimizer or models.new(), [root], args)
+        step.add_network(root)
+        step.calls_trained |= is_trained
+        step.is_training |= is_trained and is_training
+
+    def _end_step_if_over(self, step: OpenStep, is_training: bool) -> bool:
+        """Without a loader, only a network's call shows that a step is over. False if the call is no step's."""
+        if step.watch.is_in_optimizer or step.awaits_update:
+            return True
+        is_over = not step.has_loader and (step.did_backward or self.recording.is_full)
+        if step.needs_all_ranks and not is_training and (is_over or step.set_aside):
+            self._set_aside(step)
+            return False
+        if is_over or step.error or step.set_aside or step.was_trial:
+            self.end_step()
+        elif is_training and not step.is_training and not self.guard.last_step_ok:
+            step.watch.watcher.restore_bad_buffers()  # The lines after the bad step may have used its batch again.
+        return True
+
+    def _set_aside(self, step: OpenStep) -> None:
+        if step.set_aside is None:
+            step.set_aside = self.recording
+            step.watch.watcher.restore_bad_buffers()
+        self.recording = Recording()
+
+    def calls_backward(self) -> bool:
+        """Returns whether a step had to be begun, since no call of a network was seen."""
+        is_late = self.step is None
+        if is_late:
+            self.begin_unseen_step().model.hides_forward = not self.recording.module_calls
+        assert self.step is not None
+        self.step.did_backward = True
+        return is_late
+
+    def calls_optimizer(self, optimizer: Optimizer, has_closure: bool) -> None:
+        latest = self.latest
+        if self.step is None:
+            follows_another = latest is not None and bool(latest.stepped) and optimizer not in latest.stepped
+            if not (has_closure or follows_another or not self.is_unedited):
+                return
+            self.begin_unseen_step()
+        step = self.step
+        assert step is not None
+        if step.watch.is_in_optimizer or not step.adopt(optimizer):
+            return
+        model = step.model
+        self._models.add_optimizer(model, optimizer)
+        if self.is_unedited and not step.watch.updates and model.stepped and optimizer not in model.stepped:
+            step.watch.step = replace(step.watch.step, iteration=model.iteration, continues=True)
+            step.watch.must_veto |= model.run.action is not None
+
+    def starts_iteration(self, source: int) -> None:
+        """The loop is about to fetch a batch from the iterator whose id is `source`."""
+        step = self.step
+        if step and step.needs_all_ranks and step.source != source:
+            self._set_aside(step)
+        else:
+            self.end_step()
+            self.recording = Recording()
+            if latest := self.latest:
+                latest.stepped = []
+                if latest.iteration != self._iteration_at_fetch:
+                    self._iteration_at_fetch = latest.iteration
+                    self.batches.note_step()
+        self.batches.before_fetch(source)
+
+    def fetched(self, batch: Any) -> None:
+        self.batches.add(batch)
+        self._trace_if_wanted()
+
+    def begin_if_hidden(self) -> None:
+        """A compiled step function hides its calls of the network, so its step begins as early as it can."""
+        may_hide = not self.is_unedited and bool(self.guard.options.networks)
+        if self.step is None and (self.latest.hides_forward if self.latest else may_hide):
+            self.begin_unseen_step()
+
+    def begin_unseen_step(self) -> OpenStep:
+        model, networks = self.latest, []
+        if model is None:
+            model, optimizer = self._models.new(), self.networks.only_optimizer()
+            networks = self.networks.trained_by(optimizer) if optimizer else []
+        return self._begin(model, networks, ())
+
+    def _begin(self, model: Model, networks: list[nn.Module], args: Any) -> OpenStep:
+        self._models.turn_to(model)
+        if model.run.watcher is None:
+            model.found.networks = list(networks)
+            model.found.optimizers = [o for network in networks for o in self.networks.optimizers_of(network)]
+        batch = self.batches.current
+        known = Step(
+            args if batch is None else batch, model.iteration + 1, has_output=False, is_unedited=self.is_unedited
+        )
+        if not self.is_unedited:  # An unedited step may end only after Accelerate has counted the next one.
+            known = replace(
+                known, ends_window=lambda: self.networks.ends_window(model.run.prepare().model.parts.optimizers)
+            )
+        step = self.step = OpenStep(model, known, self._models, self.networks)
+        if self.cleared_first:
+            step.watch.watcher.accumulation.note_cleared_first()
+        step.has_loader, step.source = batch is not None, None if batch is None else self.batches.source
+        for network in networks:
+            step.add_network(network)
+        return step
+
+    def _cancel(self) -> None:
+        step, self.step = self.step, None
+        assert step is not None
+        step.cancel()
+
+    def end_step(self, error: BaseException | None = None, ends_program: bool = False) -> bool:
+        """End the open step, with the exception that left it. Returns whether that was the sign of a bad step."""
+        step = self.step
+        if step is None:
+            return False
+        watch, run, error = step.watch, step.model.run, error or step.error
+        is_step = step.did_backward or watch.updates or (step.is_training and (run.is_alone or error))
+        self.depth += 1
+        try:
+            if self.is_unedited and (step.was_trial or not is_step):
+                self._cancel()
+                if not step.was_trial:
+                    watch.watcher.restore_bad_buffers()
+                return False
+            self.step = None
+            self._arithmetic.stop()
+            if not step.end(error, ends_program) and error:
+                run.recover(watch.step, error)
+                return False
+            self._act(step, ends_program and error is not None)
+            return error is not None
+        except BaseException as failure:
+            run.recover(watch.step, failure)
+            raise
+        finally:
+            self.recording, step.error = Recording(), None
+            self.depth -= 1
+
+    def _act(self, step: OpenStep, is_fatal: bool) -> None:
+        model, watch, run = step.model, step.watch, step.model.run
+        again: Again | NoReplay = NoReplay.NOT_RECORDED
+        recording = step.set_aside or self.recording
+        if watch.result.fault:
+            inputs = recording.inputs()
+            self._bad_inputs = list(map(weakref.ref, inputs))
+            if (self.is_unedited or self.batches.current is None) and not step.set_aside:
+                watch.blame_batch(self.batches.behind(inputs))
+            again = recording.again(watch.result.batch)
+            if isinstance(again, Again) and watch.raised:  # The lines that raised may be the loop's own.
+                again = replace(again, is_whole=False)
+        optimizers = [update.optimizer for update in watch.result.updates]
+        model.stepped = model.stepped + optimizers if watch.step.continues else optimizers
+        model.iteration = watch.step.iteration
+        if optimizers or watch.result.fault:
+            run.announce()
+        if is_fatal:
+            run.stop_after(watch.result, again, "the script raised an exception", advice=step.how_to_survive())
+            return
+        count = self.guard.log.incident_count
+        run.end_step(watch, again)
+        model.counters = self.guard.counters
+        if optimizers:
+            model.has_trained, model.was_reloaded = True, False
+        model.note_weights()
+        self._arithmetic.count_step()
+        if self.guard.log.incident_count > count and isinstance(again, Again) and self.guard.options.explain:
+            self._arithmetic.after_incident(run.latest_incident, again)
+        if run.stop or step.starts_fold:
+            self._models.drop(model)
+        if run.stop:
+            raise run.stop
+        if self.is_unedited and not step.has_loader:
+            self._trace_if_wanted()
+
+    def _trace_if_wanted(self) -> None:
+        self._arithmetic.start_if_wanted(self.latest, lambda: self.recording if self.is_listening else None)
+
+    def dies_of(self, error: BaseException) -> None:
+        """An exception ends the program."""
+        latest = self.latest
+        if latest and self.step is None and self.has_lost_device():
+            latest.run.recover(Step(self.batches.current, latest.iteration + 1), error)
+        elif not self.end_step(error, ends_program=True) and latest and isinstance(error, Exception):
+            latest.run.recorder.tally.died_of = in_short(error)
+
+    def has_lost_device(self) -> bool:
+        watcher = self.latest.run.watcher if self.latest else None
+        return watcher is not None and device_is_lost(watcher.model.parts.devices)
+
+    def leave_block(self) -> None:
+        """Keep no hook, batch or call beyond a block, however it ended."""
+        if step := self.step:
+            self._cancel()
+            with suppress(RuntimeError):
+                step.watch.watcher.tidy_up()
+        self._arithmetic.stop()
+        self.batches, self.recording, self.cleared_first = Batches(), Recording(), False
+
+    def close(self) -> None:
+        self.leave_block()
+        self._models.close()

@@ -1,0 +1,125 @@
+"""The models of one program. Each has a run of its own, as the folds of a cross-validation need."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from monai_nanguard import torch_compat
+from monai_nanguard.guard.base import GuardState
+from monai_nanguard.guard.discovery import Found
+from monai_nanguard.guard.run import Run
+from monai_nanguard.loops.first_use import note_guarded
+
+_ANCHOR = "_guarded_run"
+
+
+class Model:
+    """The run of one model. Its optimizer keeps it alive, so that it goes when the program drops the model.
+
+    Attributes:
+        stepped: The optimizers that the current iteration has called. It goes on if another one is called next.
+        hides_forward: Whether its forward pass is inside compiled code, so that a step must begin before it.
+        has_trained: Whether a step has reached its optimizer.
+        was_reloaded: Whether the program has written to its weights since the last update.
+    """
+
+    def __init__(self, guard: GuardState) -> None:
+        self.found = found = Found()
+        self.run = Run(guard, lambda: found)
+        self.counters = guard.counters
+        self.iteration = 0
+        self.stepped: list[Optimizer] = []
+        self.hides_forward = self.has_trained = self.was_reloaded = False
+        self._weights: list[tuple[Tensor, object, int]] = []
+        weakref.finalize(self, self.run.recorder.close)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An optimizer that pickles all its attributes gets an empty tuple."""
+        return tuple, ()
+
+    def note_weights(self) -> None:
+        """Once the model trains, one weight is enough to show that all have been moved or loaded."""
+        weights = self.run.watcher.model.all_weights if self.run.watcher else []
+        weights = weights[-1:] if self.has_trained else weights
+        self._weights = [(w, (w.device, w.dtype), torch_compat.version_of(w)) for w in weights]
+
+    def _was_moved(self) -> bool:
+        return any((weight.device, weight.dtype) != place for weight, place, _ in self._weights)
+
+    def _was_written(self) -> bool:
+        return any(torch_compat.version_of(weight) != version for weight, _, version in self._weights)
+
+    def needs_new_start(self) -> bool:
+        """A script may try its network out and only then load or move it. No rollback may go back behind that."""
+        return self._was_moved() or (not self.has_trained and self._was_written())
+
+    def catch_up(self) -> None:
+        """Before a step, take note of what the program has done to the weights."""
+        self.was_reloaded |= self._was_written()
+        if (watcher := self.run.watcher) and self.needs_new_start():
+            parts, watcher.is_outdated = watcher.model.parts, True
+            self.found.networks, self.found.optimizers = list(parts.networks), list(parts.optimizers)
+
+
+class Models:
+    """Holds no model alive that has an optimizer.
+
+    Attributes:
+        without_optimizer: The newest model until it meets its optimizer. New networks join it.
+    """
+
+    def __init__(self, guard: GuardState) -> None:
+        self._guard = guard
+        self._by_network: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Model]] = weakref.WeakKeyDictionary()
+        self._all: weakref.WeakSet[Model] = weakref.WeakSet()
+        self._latest: weakref.ref[Model] | None = None
+        self.without_optimizer: Model | None = None
+
+    @property
+    def latest(self) -> Model | None:
+        return self._latest() if self._latest else None
+
+    def of(self, network: nn.Module) -> Model | None:
+        return self._by_network.get(network, lambda: None)()
+
+    def new(self) -> Model:
+        if self._all:
+            gc.collect()  # A model that the program has dropped must leave the device before the next one trains.
+        model = self.without_optimizer = Model(self._guard)
+        self._all.add(model)
+        note_guarded()
+        return model
+
+    def turn_to(self, model: Model) -> None:
+        """The guard's counters are those of the model that trains, unless the program has just loaded some."""
+        if self.latest is not model:
+            self._latest = weakref.ref(model)
+            if not self._guard.resumed:
+                self._guard.counters = model.counters
+
+    def add_network(self, model: Model, network: nn.Module) -> None:
+        self._by_network[network] = weakref.ref(model)
+
+    def add_optimizer(self, model: Model, optimizer: Optimizer) -> None:
+        vars(optimizer)[_ANCHOR] = model
+        if self.without_optimizer is model:
+            self.without_optimizer = None
+
+    def drop(self, model: Model) -> None:
+        """The next step of its networks starts a new run."""
+        for network in [network for network, known in self._by_network.items() if known() is model]:
+            del self._by_network[network]
+        for optimizer in model.run.watcher.model.parts.optimizers if model.run.watcher else ():
+            vars(optimizer).pop(_ANCHOR, None)
+        self._all.discard(model)
+        self._latest = self.without_optimizer = None
+        model.run.close()
+
+    def close(self) -> None:
+        for model in list(self._all):
+            self.drop(model)

@@ -1,0 +1,211 @@
+"""The calls that a step made to its networks and losses, which can be run again without running the user's loop."""
+
+from __future__ import annotations
+
+import builtins
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from types import FrameType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from monai_nanguard import torch_compat
+from monai_nanguard.explain.precision import open_autocasts
+from monai_nanguard.explain.replay import Again, NoReplay
+from monai_nanguard.explain.start_state import RandomState
+from monai_nanguard.tensors.memory import bare
+from monai_nanguard.tensors.nests import Path, leaves, map_leaves
+from monai_nanguard.tensors.values import all_finite
+
+_MOST_MODULE_CALLS = 64
+_MOST_CALLS = 2048
+_PLUMBING = ("torch", "monai_nanguard", "contextlib", "monai.data.meta_tensor")
+
+
+class _Made(float):
+    """Stands for a tensor that an earlier call returned. A float, so that it is a leaf of its nest."""
+
+
+@dataclass(frozen=True)
+class _Given:
+    """A tensor from outside the recorded calls. It `is_derived` if the loop computed it from a network's output."""
+
+    tensor: Tensor
+    needs_gradient: bool
+    is_derived: bool
+
+
+@dataclass(frozen=True)
+class _Call:
+    function: Callable[..., Any]
+    arguments: Any
+    given: dict[Path, _Given]
+    autocasts: dict[str, torch.dtype]
+    with_grad: bool
+    random: RandomState | None
+    source: tuple[str, int]
+    results: dict[Path, int]
+
+
+class Recording:
+    """The calls of one step. It keeps their arguments, and none of their results."""
+
+    def __init__(self) -> None:
+        self._calls: list[_Call] = []
+        self._made: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+        self._count = 0
+        self._roots: list[int | None] = []
+        self.module_calls = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self.module_calls >= _MOST_MODULE_CALLS or len(self._calls) >= _MOST_CALLS
+
+    def note_call(self, function: Callable[..., Any], args: Any, kwargs: Any, draws: bool = True) -> _Call | None:
+        """Before a call. Give the result to `note_result`, with what the call returned."""
+        if self.is_full:
+            return None
+        self.module_calls += isinstance(function, nn.Module)
+        given: dict[Path, _Given] = {}
+
+        def change(path: Path, leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor) or isinstance(leaf, nn.Parameter):
+                return leaf
+            if (number := self._number_of(leaf)) is not None:
+                return _Made(number)
+            with torch_compat.without_subclasses():
+                given[path] = _Given(leaf.detach(), leaf.requires_grad, leaf.grad_fn is not None)
+            # A MetaTensor's metadata names its file.
+            return given[path].tensor if given[path].needs_gradient else leaf
+
+        arguments = map_leaves((args, kwargs), change)
+        random = RandomState(list({item.tensor.device for item in given.values()})) if draws else None
+        call = _Call(function, arguments, given, open_autocasts(), torch.is_grad_enabled(), random, _source(), {})
+        self._calls.append(call)
+        return call
+
+    def note_result(self, call: _Call | None, result: Any) -> None:
+        for path, leaf in leaves(result) if call else ():
+            if call and isinstance(leaf, Tensor):
+                self._count += 1
+                call.results[path] = self._count
+                self._made[id(leaf)] = weakref.ref(leaf), self._count
+
+    def forget_if_useless(self, call: _Call | None) -> None:
+        """Drop a function's call that made no tensor and changed none."""
+        if call and not call.results and getattr(call.function, "__name__", "") != "__setitem__":
+            self._calls.pop()
+
+    def note_loss(self, loss: Any) -> None:
+        self._roots += [self._number_of(leaf) for _, leaf in leaves(loss) if isinstance(leaf, Tensor)]
+
+    def _number_of(self, tensor: Tensor) -> int | None:
+        reference, number = self._made.get(id(tensor), (lambda: None, None))
+        return number if reference() is tensor else None
+
+    def inputs(self) -> list[Tensor]:
+        """The tensors that the loop gave to the calls, as far as they do not come from a network."""
+        found = {}
+        for call in self._calls:
+            originals = dict(leaves(call.arguments))
+            for path, given in call.given.items():
+                if not given.is_derived and given.tensor.ndim:
+                    found[id(originals[path])] = originals[path]
+        return list(found.values())
+
+    def again(self, batch: Any) -> Again | NoReplay:
+        """Something to run again. `batch` is the step's, whose tensors a replay may replace."""
+        if not self._calls:
+            return NoReplay.NOT_RECORDED
+        has_gaps = any(given.is_derived for call in self._calls for given in call.given.values())
+        is_whole = bool(self._roots) and None not in self._roots and not has_gaps and not self.is_full
+        givens, fields = (given for call in self._calls for given in call.given.values()), list(leaves(batch))
+        places = {id(given): [] if given.is_derived else _places_of(given.tensor, fields) for given in givens}
+        return Again(lambda batch: self._run(dict(leaves(batch)), places), is_whole=is_whole)
+
+    def _run(self, batch: dict[Path, Any], places: dict[int, list[Path]]) -> Any:
+        made: dict[int, Tensor] = {}
+        unused: set[int] = set()
+        outputs: list[Tensor] = []
+        for call in self._calls:
+            numbers = {int(leaf) for _, leaf in leaves(call.arguments) if isinstance(leaf, _Made)}
+            # What the loop derived from a bad output would stay bad in every experiment.
+            is_stale = any(given.is_derived and not all_finite(given.tensor) for given in call.given.values())
+            if is_stale or not numbers <= made.keys():
+                continue
+
+            def change(path: Path, leaf: Any, call: _Call = call) -> Any:
+                if path not in call.given:
+                    return made[int(leaf)] if isinstance(leaf, _Made) else leaf
+                given = call.given[path]
+                parts = [torch.as_tensor(batch[place]) for place in places[id(given)]] or [leaf]
+                tensor = parts[0] if parts[0].ndim == given.tensor.ndim else torch.stack(parts)
+                tensor = tensor.to(given.tensor.device, given.tensor.dtype)
+                return tensor.detach().requires_grad_().clone() if given.needs_gradient else tensor
+
+            result = dict(leaves(_repeat(call, change)))
+            new = {number: result[path] for path, number in call.results.items() if path in result}
+            made.update(new)
+            unused = unused - numbers | new.keys()
+            outputs += new.values() if isinstance(call.function, nn.Module) else []
+        roots = [made[number] for number in self._roots if number in made]
+        ends = roots if len(roots) == len(self._roots) else [made[number] for number in sorted(unused)]
+        ends = [end for end in ends if end.requires_grad and end.numel()]
+        if ends and self._roots and all(map(all_finite, ends)):
+            torch.autograd.backward(ends, [torch.full_like(end, 1 / end.numel()) for end in ends])
+        return ends if ends and roots and len(roots) == len(self._roots) else [*outputs, *ends]
+
+
+def _places_of(tensor: Tensor, fields: list[tuple[Path, Any]]) -> list[Path]:
+    """Where the batch has this tensor, or each of the samples that the loop stacked into it. Empty if nowhere."""
+    for parts in ([tensor], tensor if tensor.ndim > 1 and len(tensor) <= len(fields) else ()):
+        found = [next((path for path, leaf in fields if is_copy(part, leaf)), None) for part in parts]
+        if found and None not in found:
+            return [path for path in found if path is not None]
+    return []
+
+
+def _repeat(call: _Call, change: Callable[[Path, Any], Any]) -> Any:
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.set_grad_enabled(call.with_grad))
+        args, kwargs = map_leaves(call.arguments, change)
+        for kind in {*open_autocasts(), *call.autocasts}:
+            stack.enter_context(torch.autocast(kind, call.autocasts.get(kind), enabled=kind in call.autocasts))
+        if call.random:
+            call.random.restore()
+        # The origin is read from the call stack, so the call is made from a frame that has the loop's file and line.
+        code = _CALL.__code__.replace(co_filename=call.source[0], co_firstlineno=call.source[1])
+        return FunctionType(code, {"__builtins__": builtins})(call.function, args, kwargs)
+
+
+_CALL = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731  # It must be all on one line.
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _source() -> tuple[str, int]:
+    for frame in _frames():
+        module = str(frame.f_globals.get("__name__"))
+        if module not in _PLUMBING and module.partition(".")[0] not in _PLUMBING:
+            return frame.f_code.co_filename, frame.f_lineno
+    return __file__, 1
+
+
+def is_copy(tensor: Tensor, other: Any) -> bool:
+    """Whether a tensor holds the same values as a leaf of a batch, from which it may have been moved or cast."""
+    if not isinstance(other, Tensor) or tensor.shape != other.shape or tensor.layout != other.layout:
+        return False
+    ours = bare(tensor)
+    theirs = bare(other).to(ours.device, ours.dtype)
+    return bool(((ours == theirs) | ((ours != ours) & (theirs != theirs))).all())

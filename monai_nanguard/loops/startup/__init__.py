@@ -1,0 +1,1 @@
+"""The folder that `nanguard run` puts on PYTHONPATH. It holds nothing but the start-up hook."""

@@ -1,0 +1,212 @@
+"""The guard for a plain loop whose step is a function or a block."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+from monai_nanguard import torch_compat
+from monai_nanguard.errors import ArgumentTypeError, NanGuardError
+from monai_nanguard.explain.batch import Arguments
+from monai_nanguard.explain.replay import Again
+from monai_nanguard.guard.base import Guard, with_options
+from monai_nanguard.guard.discovery import Found, discover
+from monai_nanguard.guard.run import Run
+from monai_nanguard.guard.step import Step
+from monai_nanguard.loops.first_use import note_guarded
+from monai_nanguard.loops.hooks import LoopHooks
+from monai_nanguard.loops.loop import Loop
+from monai_nanguard.loops.threads import owned_by, owner
+from monai_nanguard.patching import undoing
+from monai_nanguard.tensors.nests import leaves, shallow_copy
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_PARTS = (torch.nn.Module, torch.optim.Optimizer, torch.amp.GradScaler)
+_MOST_FUNCTIONS = 16
+
+
+@with_options
+class StepGuard(Guard):
+    """Guards one training step of a plain loop, `optimizer.step()` included: as a decorator, or as a `step` block.
+
+    The guarded function returns `None` for a bad step, so that loggers and schedulers can wait, and raises
+    `TrainingStopped` at a stop. A call after that starts a new run. A plain loop has no end that the guard could see,
+    so the summary is logged at a stop, or when the guard is deleted or the program ends.
+
+    Example:
+        >>> @StepGuard(network=model, optimizer=optimizer)
+        ... def step(image, label):
+        ...     optimizer.zero_grad()
+        ...     loss = dice_loss(model(image), label)
+        ...     loss.backward()
+        ...     optimizer.step()
+        ...     return loss.item()
+    """
+
+    _run: tuple[Run, _Functions] | None = None
+    _blocks: LoopHooks | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy starts a run of its own."""
+        return {**vars(self), "_run": None, "_blocks": None}
+
+    @contextmanager
+    def step(self, batch: Any = None) -> Iterator[None]:
+        """Guard the lines of one step. After the block, `last_step_ok` says whether the step was kept.
+
+        An exception that reports NaN ends the block, and the loop goes on. The block is never run again: a bad step is
+        explained from the calls that it made to networks and loss modules.
+
+        Args:
+            batch: What the step trains on, so that an incident can name its files. If left out, it is the network's
+                arguments.
+
+        Example:
+            >>> for batch in loader:
+            ...     with guard.step(batch):
+            ...         optimizer.zero_grad()
+            ...         dice_loss(model(batch["image"]), batch["label"]).backward()
+            ...         optimizer.step()
+        """
+        hooks = self._blocks = self._blocks or LoopHooks(Loop(self._state, is_unedited=False))
+        loop = hooks.loop
+        if owner() is loop:
+            raise NanGuardError("This guard is already in a step. A `with guard.step(batch):` block cannot be nested.")
+        with undoing() as undo, owned_by(loop):
+            hooks.install(undo)
+            hooks.watch_zero_grad(undo)
+            undo.append(loop.leave_block)
+            loop.fetched(batch)
+            hooks.safely(loop.begin_if_hidden)
+            error = None
+            try:
+                yield
+            except BaseException as raised:
+                error = raised
+            try:
+                hooks.safely(lambda: loop.step or loop.begin_unseen_step())
+                if not loop.end_step(error) and error is not None:
+                    raise error
+            finally:
+                del error
+
+    def __call__(self, function: Callable[P, T]) -> Callable[P, T | None]:
+        if not callable(function):
+            raise ArgumentTypeError(f"StepGuard wraps the function that does one step, got {type(function).__name__}.")
+
+        @functools.wraps(function, updated=())  # A compiled function's attributes would tell torch to unwrap this.
+        def guarded(*args: P.args, **kwargs: P.kwargs) -> T | None:
+            return self._call(function, args, kwargs)
+
+        return guarded
+
+    @torch_compat.never_compiled
+    def _call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._run is None:
+            note_guarded()
+            functions = _Functions()
+            self._run = Run(self._state, functions.search), functions
+            weakref.finalize(self, self._run[0].recorder.close)
+        (run, functions), data = self._run, _Call(function, args, kwargs)
+        if functions.add(function, (*args, *kwargs.values())) and run.watcher:
+            run.watcher.is_outdated = True
+        checked, output = self._state.options.checked, None
+        step = Step(data.batch, run.recorder.tally.steps + 1, ends_window=run.prepare().found.ends_window)
+        with owned_by(self), run.step(step, Again(lambda batch: checked(data.again(batch)))) as watch:
+            output = function(*args, **kwargs)
+            watch.observe(checked(output))
+        if run.stop:
+            self._run = None
+            run.close()
+            raise run.stop
+        return None if run.action else output
+
+
+class _Functions:
+    """What the functions that one guard wraps work with. A function that is defined anew in each step counts once."""
+
+    def __init__(self) -> None:
+        self._found: dict[Hashable, dict[frozenset[int], Found]] = {}
+        self._latest: dict[Hashable, tuple[Any, tuple[Any, ...]]] = {}
+        self._current: functools.partial[Any] | None = None
+
+    def add(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> bool:
+        """Note a call. Returns whether it brings new networks or optimizers."""
+        code, parts = _code_of(function), tuple(value for value in arguments if isinstance(value, _PARTS))
+        self._current = functools.partial(function, *(value for value in arguments if not _is_data(value)))
+        if self._latest.get(code) == (function, parts):
+            return False
+        self._latest[code] = function, parts
+        return self._search_current()
+
+    def _search_current(self) -> bool:
+        assert self._current is not None
+        found, code = discover(self._current, opaque=(Guard,)), _code_of(self._current)
+        # Not a loss module, which may be made anew in each step.
+        networks = (network for network in found.networks if next(network.parameters(), None) is not None)
+        key = frozenset(map(id, (*networks, *found.optimizers)))
+        known = self._found[code] = self._found.pop(code, {})
+        is_new = key not in known and not any(
+            key <= frozenset().union(*other) for other in self._found.values() if other
+        )
+        known.pop(key, None)
+        known[key] = found
+        if len(known) > 2:  # Two models may take turns; a third is the next fold.
+            del known[next(iter(known))]
+        if len(self._found) > _MOST_FUNCTIONS:
+            del self._latest[oldest := next(iter(self._found))], self._found[oldest]
+        return is_new
+
+    def search(self) -> Found:
+        self._search_current()
+        return Found.merged(found for known in self._found.values() for found in known.values())
+
+
+def _code_of(function: Any) -> Any:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(inspect.unwrap(function), "__code__", type(function))
+
+
+class _Call:
+    """A call's data as one batch: the only argument that can hold tensors, or a dictionary of them by name."""
+
+    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._function, self._count = function, len(args)
+        self._values: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+        self._keys = [key for key, value in self._values.items() if _is_data(value)]
+        data = [shallow_copy(self._values[key]) for key in self._keys]
+        self.batch: Any = data[0] if len(data) == 1 else tuple(data)
+        if len(data) > 1:
+            known = _parameter_names(function)
+            names = [known[key] if isinstance(key, int) and key < len(known) else key for key in self._keys]
+            if all(isinstance(name, str) for name in names):
+                self.batch = Arguments(zip(names, data, strict=True))
+
+    def again(self, batch: Any) -> Any:
+        data = [batch] if len(self._keys) == 1 else batch.values() if isinstance(batch, dict) else batch
+        values = {**self._values, **dict(zip(self._keys, data, strict=True))}
+        args = [values.pop(index) for index in range(self._count)]
+        return self._function(*args, **values)
+
+
+def _parameter_names(function: Callable[..., Any]) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def _is_data(value: Any) -> bool:
+    """Whether an argument is more than a counter, a model or `self`."""
+    is_names = isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
+    return is_names or (next(leaves(value), None) is not None and not isinstance(value, float))

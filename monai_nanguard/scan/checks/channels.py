@@ -1,0 +1,58 @@
+"""A blank channel of an image, and an image with another number of channels than the rest."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from monai_nanguard.incidents.records import some
+from monai_nanguard.scan.cases import Case
+from monai_nanguard.scan.output import counted, sentence
+from monai_nanguard.scan.result import Finding
+from monai_nanguard.scan.summaries import MOST_CHANNELS, Group, Summary
+
+_BLANK = "A modality is missing from this image. Export it again, unless the network is meant to cope without it."
+_COUNT = "Convert it to the others' channels: a network takes one number of them, and so does a batch."
+_FEWEST_IMAGES = 4
+
+
+def check_dataset(cases: Sequence[Case], groups: Sequence[Group]) -> Iterator[Finding]:
+    """Compare the channels within each modality."""
+    for group in groups:
+        if not group.label:
+            yield from _blank_channels(group)
+            yield from _odd_counts(group)
+
+
+def _blank_channels(group: Group) -> Iterator[Finding]:
+    blank_in = Counter(index for summary in group.summaries for index in summary.blank_channels)
+    total = len(group.summaries)
+    for summary in group.summaries:
+        if summary.range and summary.range[0] == summary.range[1]:
+            continue  # The whole image is blank, which is an error already.
+        blank = summary.blank_channels
+        if summary.colour:  # Opacity is constant as a rule, and a stain may use only two colours.
+            alpha = summary.channel_count - 1 if summary.channel_count in (2, 4) and summary.spatial else None
+            blank = tuple(index for index in blank if index != alpha and blank_in[index] <= max(total / 2, 1))
+        if blank:
+            names = some([group.channel_name(index) for index in blank])
+            ends = summary.channels[blank[0]] if summary.channels and len(blank) == 1 else None
+            text = f"of its {summary.channel_count:,} channels, {names} {'is' if len(blank) == 1 else 'are'} blank"
+            yield _finding(summary, "blank", text + (f": all voxels are {ends[0]:g}" if ends else ""), _BLANK)
+
+
+def _odd_counts(group: Group) -> Iterator[Finding]:
+    known = [summary for summary in group.summaries if summary.spatial]
+    if len(known) < _FEWEST_IMAGES:
+        return
+    usual, count = Counter(summary.channel_count for summary in known).most_common(1)[0]
+    if usual <= MOST_CHANNELS and count >= 0.75 * len(known):
+        for summary in known:
+            if summary.channel_count != usual and summary.channel_count <= MOST_CHANNELS:
+                text = f"it has {counted(summary.channel_count, 'channel')}, where {count:,} other images have {usual}"
+                yield _finding(summary, "outlier", text, _COUNT)
+
+
+def _finding(summary: Summary, kind: str, text: str, advice: str) -> Finding:
+    message = sentence(f"array {summary.part!r}: {text}" if summary.part else text)
+    return Finding(summary.file, kind, "warning", message, advice, summary.member.key)

@@ -1,0 +1,3 @@
+from tests.cli.conftest import nanguard
+
+__all__ = ["nanguard"]

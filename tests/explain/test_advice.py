@@ -1,0 +1,426 @@
+"""Each piece of advice is followed, with its own code where it has some, and the task is then learned."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+from monai import transforms as mt
+from monai.data import DataLoader, Dataset, list_data_collate
+from monai.losses import DiceLoss
+from torch import nn
+from torch.distributions import Normal
+from torch.optim import SGD, Adam
+
+from monai_nanguard import CheckVolumed, FillNonFinited, GuardedDataset, StepGuard, trace_transforms
+from monai_nanguard.explain import advice
+from tests.cli.command import runner
+from tests.explain.faults import Apply
+from tests.explain.task import Task, cases, mse, small_net
+from tests.support import INF, NAN
+
+F = nn.functional
+HALF = torch.float16
+
+
+def advice_for(task, cause, words):
+    incident = replace(task, epochs=min(task.epochs, 4)).train()[0].incidents[0]
+    assert incident.cause == cause and words in incident.advice, str(incident)
+    return incident.advice
+
+
+def assert_learns(task, actions=()):
+    guard, error = task.train()
+    assert {incident.action for incident in guard.incidents} == set(actions), str(guard.incidents[0])
+    assert error < 0.03
+
+
+def set_to(key, value, where=(1, 0, 0, 0)):
+    return lambda batch: batch[key].__setitem__(where, value)
+
+
+def without_the_case(batch):
+    return None if "case_7_1" in batch["name"] else batch
+
+
+def plus(term):
+    """The task with a further term of the loss, which gets the prediction and a zero that depends on it."""
+    return Task(loss=lambda pred, label: mse(pred, label) + 1e-3 * term(pred, (pred * 0).flatten()).mean())
+
+
+def ctc(pred, **options):
+    logits = pred.flatten()[:6].view(2, 1, 3).log_softmax(2)
+    return F.ctc_loss(logits, torch.tensor([[1, 2, 1]]), [2], [3], **options)
+
+
+def ignored(pred, **options):
+    return F.cross_entropy(pred.flatten(1), torch.full((2,), -100), **options)
+
+
+def dice(zero, **options):
+    return DiceLoss(**options)(zero.view(1, 1, -1), zero.detach().view(1, 1, -1))
+
+
+def gram(zero):
+    return zero[:4].view(2, 2) + 1
+
+
+# By the key of the advice: the term that fails, words of the advice, and the term as advised.
+TERMS = {
+    "softmax": (
+        lambda p, z: z.masked_fill(z == 0, -INF).softmax(0),
+        "finfo(dtype).min",
+        lambda p, z: z.masked_fill(z == 0, torch.finfo(z.dtype).min).softmax(0),
+    ),
+    "rsqrt": (lambda p, z: z.rsqrt(), "(x + 1e-8).rsqrt()", lambda p, z: (z + 1e-8).rsqrt()),
+    "sqrt": (lambda p, z: z.sqrt(), "x.clamp_min(1e-8).sqrt()", lambda p, z: z.clamp_min(1e-8).sqrt()),
+    "log": (lambda p, z: z.log(), "x.clamp_min(1e-8)", lambda p, z: z.clamp_min(1e-8).log()),
+    "pow": (lambda p, z: z.pow(0.3), "x.clamp_min(1e-8)", lambda p, z: z.clamp_min(1e-8).pow(0.3)),
+    **{
+        name: (
+            lambda p, z, name=name: getattr(z + 1, name)(),
+            "just inside (-1, 1)",
+            lambda p, z, name=name: getattr((z + 1).clamp(-1 + 1e-6, 1 - 1e-6), name)(),
+        )
+        for name in ("acos", "asin", "atanh")
+    },
+    "div": (lambda p, z: z / z, "add an epsilon", lambda p, z: z / (z + 1e-8)),
+    "reciprocal": (lambda p, z: 1 / z, "add an epsilon", lambda p, z: 1 / (z + 1e-8)),
+    "mean": (lambda p, z: z[:0].mean(), "sum() / max(count, 1)", lambda p, z: z[:0].sum() / max(0, 1)),
+    "nll_loss": (lambda p, z: ignored(p), "reduction='sum'", lambda p, z: ignored(p, reduction="sum") / max(0, 1)),
+    "std": (lambda p, z: z[:1].std(), "correction=0", lambda p, z: (z[:1].var(correction=0) + 1e-8).sqrt()),
+    "var": (lambda p, z: z[:1].var(), "correction=0", lambda p, z: z[:1].var(correction=0)),
+    "norm": (
+        lambda p, z: F.layer_norm(z, z.shape, eps=0.0),
+        "positive eps",
+        lambda p, z: F.layer_norm(z, z.shape, eps=1e-5),
+    ),
+    "ctc": (lambda p, z: ctc(p), "zero_infinity=True", lambda p, z: ctc(p, zero_infinity=True)),
+    "smoothing": (
+        lambda p, z: dice(z, smooth_nr=0, smooth_dr=0),
+        "smooth_nr and smooth_dr",
+        lambda p, z: dice(z, smooth_nr=1e-5, smooth_dr=1e-5),
+    ),
+    "a constant Inf": (lambda p, z: z * torch.tensor([INF]), "by a finite value", lambda p, z: z * torch.tensor([1.0])),
+    "a singular matrix": (
+        lambda p, z: torch.linalg.cholesky(gram(z)),
+        "m + 1e-4 * torch.eye",
+        lambda p, z: torch.linalg.cholesky(gram(z) + 1e-4 * torch.eye(2)),
+    ),
+    "a scale of 0": (
+        lambda p, z: Normal(z, F.softplus(z - 200)).log_prob(z),
+        "softplus(x) + 1e-6",
+        lambda p, z: Normal(z, F.softplus(z - 200) + 1e-6).log_prob(z),
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*degrees of freedom")
+@pytest.mark.parametrize("name", TERMS)
+def test_an_unstable_operator(name):
+    broken, words, fixed = TERMS[name]
+    advice_for(replace(plus(broken), epochs=1), "unstable_op", words)
+    assert_learns(plus(fixed))
+
+
+def test_no_operators_advice_is_left_out():
+    assert set(advice._SINGULARITIES) <= set(TERMS)
+
+
+class InFloat32(nn.Sequential):
+    def forward(self, x):
+        with torch.autocast("cpu", enabled=False):
+            return super().forward(x.float())
+
+
+def by_spread(x, eps=0.0):
+    return x + 0 * x / (x.std((2, 3), keepdim=True) + eps)
+
+
+def through_a_large_number(x):
+    return x * 1e3 * 1e3 / 1e3 / 1e3
+
+
+def when_odd(label, value):
+    """`value` in the batch whose first label has been set to 0, and else 0."""
+    return value * (label.flatten()[0] == 0)
+
+
+def at_step(step, change):
+    return lambda number, net, optimizer: change(net, optimizer) if number == step else None
+
+
+def validate_on_nan(net, evaluating):
+    net.train(not evaluating)(torch.full((2, 1, 8, 8), NAN))
+    net.train()
+
+
+def unwritten(like):
+    torch.use_deterministic_algorithms(True)  # torch.empty then holds NaN, as used memory can.
+    try:
+        return torch.empty_like(like)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def unset_bias():
+    net = small_net()
+    net[0].bias.data[1] = NAN
+    return net
+
+
+mark = set_to("label", 0.0, (0, 0, 0, 0))
+clip = mt.ScaleIntensityRanged("image", -1, 2, -1, 2, clip=True)
+blank = Task(network=lambda: nn.Sequential(Apply(by_spread), small_net()), spoil=set_to("image", 0.0, 1))
+overflowing = Task(network=lambda: small_net(Apply(through_a_large_number)), autocast=HALF)
+root = plus(TERMS["sqrt"][0])
+
+# A task that fails, its cause, words of the advice, and the changes that the advice asks for.
+FIXES = {
+    "fill an image": (
+        Task(spoil=set_to("image", NAN)),
+        "bad_input",
+        "put FillNonFinited(keys=['image']) right after LoadImaged",
+        {"prepare": FillNonFinited(keys=["image"])},
+    ),
+    "drop a lost image": (Task(spoil=set_to("image", NAN, 1)), "bad_input", "Drop a", {"prepare": without_the_case}),
+    "drop a lost label": (Task(spoil=set_to("label", NAN, 1)), "bad_input", "drop the", {"prepare": without_the_case}),
+    "clip a hot voxel": (Task(spoil=set_to("image", 1e30)), "bad_input", "clip=True", {"prepare": clip}),
+    "drop a huge label": (Task(spoil=set_to("label", 1e30)), "bad_input", "Do not clip", {"prepare": without_the_case}),
+    "keep a blank crop out": (blank, "blank_input", "Keep blank crops out", {"prepare": without_the_case}),
+    "fix the operator for a blank crop": (
+        blank,
+        "blank_input",
+        "add an epsilon",
+        {"network": lambda: nn.Sequential(Apply(lambda x: by_spread(x, 1e-8)), small_net())},
+    ),
+    "scale the input": (
+        Task(prepare=lambda batch: {**batch, "image": batch["image"] * 1e5}, autocast=HALF),
+        "precision",
+        "NormalizeIntensityd",
+        {"prepare": lambda batch: mt.NormalizeIntensityd("image")({**batch, "image": batch["image"] * 1e5})},
+    ),
+    "run a module in float32": (
+        overflowing,
+        "precision",
+        "Run module '1' in float32",
+        {"network": lambda: small_net(InFloat32(Apply(through_a_large_number)))},
+    ),
+    "use bfloat16": (overflowing, "precision", "bfloat16 has the range", {"autocast": torch.bfloat16}),
+    "keep the weights in float32": (
+        Task(
+            network=lambda: nn.Sequential(Apply(torch.Tensor.half), small_net().half()), loss=lambda p, y: p.sum() * 0
+        ),
+        "precision",
+        "Keep the weights in float32 and use torch.autocast",
+        {"network": small_net, "loss": mse, "autocast": HALF},
+    ),
+    "lower the learning rate": (
+        Task(optimizer=lambda parameters: SGD(parameters, 1.5)),
+        "divergence",
+        "Lower the learning rate to a tenth",
+        {"optimizer": lambda parameters: SGD(parameters, 0.15)},
+    ),
+    "clamp an exponent": (
+        Task(loss=lambda p, y: mse(p, y) + 1e-40 * (p * 0 + when_odd(y, 100)).exp().mean(), spoil=mark),
+        "unstable_op",
+        "clamp its argument",
+        {"loss": lambda p, y: mse(p, y) + 1e-40 * (p * 0 + when_odd(y, 100)).clamp_max(80).exp().mean()},
+    ),
+    "clamp before a square": (
+        Task(loss=lambda p, y: mse(p, y) + 1e-9 * (p * 0 + when_odd(y, 1e20)).square().mean(), spoil=mark),
+        "unstable_op",
+        "Clamp or normalize",
+        {"loss": lambda p, y: mse(p, y) + 1e-9 * (p * 0 + when_odd(y, 1e20)).clamp_max(1e3).square().mean()},
+    ),
+    "give Adam an eps": (
+        Task(
+            network=lambda: small_net(Apply(lambda x: x * (torch.arange(4) > 0).view(4, 1, 1))),
+            optimizer=lambda parameters: Adam(parameters, 0.02, eps=0.0),
+        ),
+        "unstable_op",
+        "positive eps, such as 1e-8",
+        {"optimizer": lambda parameters: Adam(parameters, 0.02, eps=1e-8)},
+    ),
+    "initialize a weight": (Task(network=unset_bias), "corrupt_state", "torch.empty", {"network": small_net}),
+    "remove a write to a weight": (
+        Task(before_step=at_step(5, lambda net, _: net[0].weight.data.div_(0))),
+        "corrupt_state",
+        "code that writes to this tensor",
+        {"before_step": Task().before_step},
+    ),
+    "call eval": (
+        Task(
+            network=lambda: small_net(nn.BatchNorm2d(4)), before_step=at_step(5, lambda n, _: validate_on_nan(n, False))
+        ),
+        "corrupt_state",
+        "call eval() before validating",
+        {"before_step": at_step(5, lambda net, _: validate_on_nan(net, True))},
+    ),
+    "fix the schedule": (
+        Task(before_step=at_step(5, lambda _, optimizer: optimizer.param_groups[0].update(lr=NAN))),
+        "corrupt_state",
+        "the scheduler",
+        {"before_step": at_step(5, lambda _, optimizer: optimizer.param_groups[0].update(lr=0.02))},
+    ),
+    "keep moments in float32": (
+        Task(
+            network=lambda: nn.Sequential(Apply(torch.Tensor.half), small_net().half()),
+            loss=lambda p, y: 2e4 * mse(p.float(), y),
+            optimizer=lambda parameters: Adam(parameters, 0.02, eps=1e-4),
+        ),
+        "corrupt_state",
+        "keep them in float32 and use torch.autocast",
+        {"network": small_net, "autocast": HALF, "loss": lambda p, y: 2e4 * mse(p.float(), y)},
+    ),
+    "use zeros for empty": (
+        plus(lambda p, z: z + unwritten(z)),
+        "unknown",
+        "torch.zeros",
+        {"loss": plus(lambda p, z: z + torch.zeros_like(z)).loss},
+    ),
+    "fix a constant": (
+        plus(lambda p, z: z * NAN),
+        "unknown",
+        "Check the constants",
+        {"loss": plus(lambda p, z: z * 1.0).loss},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FIXES)
+def test_a_fix(name):
+    task, cause, words, changes = FIXES[name]
+    advice_for(task, cause, words)
+    assert_learns(replace(task, **changes))
+
+
+def with_missing_labels(batch):
+    missing = torch.rand(batch["label"].shape, generator=torch.Generator().manual_seed(0)) < 0.4
+    return {**batch, "label": batch["label"].masked_fill(missing, NAN)} if "case_0_0" not in batch["name"] else batch
+
+
+def test_a_target_is_masked_and_never_filled():
+    def masked_too_late(pred, label):
+        return (pred - label).square()[~label.isnan()].mean()
+
+    task = Task(loss=masked_too_late, prepare=with_missing_labels)
+    text = advice_for(task, "bad_input", "Do not fill 'label'")
+    assert "FillNonFinite" not in text
+
+    def as_advised(pred, label):
+        values = {"pred": pred, "label": label}
+        exec(re.search("`(known.+?)`", text)[1], values)
+        return mse(values["pred"], values["label"])
+
+    assert_learns(replace(task, loss=as_advised))
+    assert replace(task, prepare=lambda batch: FillNonFinited("label")(with_missing_labels(batch))).train()[1] > 1
+
+
+def test_the_whole_loss_goes_into_float32():
+    """With only the failing line in float32 the next one overflows."""
+
+    def loss(pred, label, wide_lines=0):
+        first = pred.float() if wide_lines else pred
+        error = ((first - label.to(first.dtype)) * 1e3).square().mean() / 1e6
+        second = pred.float() if wide_lines > 1 else pred
+        return error + 0 * (second * 1e3).square().mean()
+
+    task = Task(loss=loss, autocast=HALF)
+    advice_for(task, "precision", "Compute the whole loss in float32")
+    advice_for(replace(task, loss=lambda p, y: loss(p, y, 1)), "precision", "whole loss")
+    assert_learns(replace(task, loss=lambda p, y: loss(p.float(), y.float())))
+
+
+def test_repairing_gradients_is_advised_only_where_it_is_off_and_helps():
+    task = Task(loss=lambda p, y: mse(p, y) + (p * 0 + 1 - when_odd(y, 1.0)).sqrt().mean(), spoil=mark)
+    advice_for(task, "unstable_op", "repair_gradients=True")
+    repairing = replace(task, options={"repair_gradients": True})
+    assert "repair_gradients" not in advice_for(repairing, "unstable_op", "sqrt")
+    assert_learns(repairing, ["repaired"])
+
+
+def test_the_transform_that_made_the_nan_is_fixed_and_nothing_is_filled():
+    def pipeline(*first):
+        steps = [*first, mt.AdjustContrastd("image", 1.1), mt.Lambdad("image", lambda x: x.float() / 4e4 + 0.5)]
+        traced = trace_transforms(steps, action="flag")
+
+        def prepare(batch):
+            images = (batch["image"] * 4e4 - 2e4).clamp(-3e4, 3e4).short()
+            return list_data_collate(
+                [traced({"image": x, "label": y}) for x, y in zip(images, batch["label"], strict=True)]
+            )
+
+        return Task(prepare=prepare)
+
+    text = advice_for(pipeline(), "bad_input", "AdjustContrastd got int16")
+    assert "FillNonFinite" not in text
+    assert_learns(pipeline(eval(re.search("`(.+?)`", text)[1], {"torch": torch, **vars(mt)})))
+
+
+def test_blank_crops_are_kept_out_by_a_guarded_dataset():
+    advice_for(blank, "blank_input", "CheckVolumed after the crop and wrap the dataset in GuardedDataset")
+    samples = [
+        {"image": x, "label": y} for batch in cases() for x, y in zip(batch["image"], batch["label"], strict=True)
+    ]
+    samples[15]["image"] = torch.zeros(1, 8, 8)
+    batches = list(DataLoader(GuardedDataset(Dataset(samples, CheckVolumed("image"))), batch_size=2))
+    assert_learns(replace(blank, prepare=lambda batch: batches[int(batch["name"][0].split("_")[1])]))
+
+
+@pytest.mark.parametrize("damage", ["exp_avg_sq", "running_var"])
+def test_a_checkpoint_is_repaired(damage, tmp_path, monkeypatch, capsys):
+    def save(net, optimizer):
+        state = {"net": net.state_dict(), "optimizer": optimizer.state_dict()}
+        (state["net"]["1.running_var"] if damage == "running_var" else state["optimizer"]["state"][0][damage]).fill_(
+            NAN
+        )
+        torch.save(state, tmp_path / "bad.pt")
+
+    def load(net, optimizer):
+        state = torch.load(tmp_path / "good.pt")
+        net.load_state_dict(state["net"])
+        optimizer.load_state_dict(state["optimizer"])
+
+    task = Task(network=lambda: small_net(nn.BatchNorm2d(4)), before_step=at_step(5, save))
+    advice_for(task, "corrupt_state", "`nanguard checkpoint FILE --repair OUT`")
+    assert runner(monkeypatch, capsys)("checkpoint", tmp_path / "bad.pt", "--repair", tmp_path / "good.pt").status == 0
+    assert_learns(replace(task, before_step=at_step(1, load)))
+
+
+def test_group_normalization_replaces_batch_norm_on_one_sample(caplog):
+    def network(norm):
+        layers = [layer for _ in range(16) for layer in (norm(), nn.Conv2d(4, 4, 1, bias=False))]
+        return lambda: small_net(*layers)
+
+    task = Task(network=network(lambda: nn.BatchNorm2d(4)), spoil=set_to("image", 0.0, 0), size=1, epochs=1)
+    advice_for(task, "blank_input", "use instance or group normalization")
+    assert "BatchNorm is training on batches of one sample" in caplog.text
+    assert_learns(
+        replace(task, network=network(lambda: nn.GroupNorm(1, 4)), epochs=25, optimizer=lambda p: Adam(p, 0.005))
+    )
+
+
+def as_nnunet(batch):
+    return {"keys": batch["name"], "target": [batch["label"], batch["label"][..., ::2, ::2]], "data": batch["image"]}
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause", "words"),
+    [
+        (set_to("image", NAN), "bad_input", "replace them in that file"),
+        (set_to("label", NAN), "bad_input", "`ignore` label"),
+        (set_to("image", 1e30), "bad_input", "Clip this case's intensities"),
+        (set_to("image", 0.0, 1), "blank_input", "oversample_foreground_percent"),
+    ],
+)
+def test_nnunet_gets_advice_that_it_can_follow(spoil, cause, words):
+    net, guard, batches = nn.Sequential(Apply(by_spread), small_net()), StepGuard(), cases()
+    step = guard(lambda batch: mse(net(batch["data"]), batch["target"][0]))
+    spoil(batches[7])
+    for batch in batches:
+        step(as_nnunet(batch))
+    (incident,) = guard.incidents
+    assert (incident.cause, incident.files) == (cause, ["case_7_1"]) and words in incident.advice
+    assert not re.search("Fill|Loadimage|trace_transforms|Crop[A-Z]|Intensity[a-z]*d|GuardedDataset", incident.advice)
+    assert_learns(replace(blank, spoil=spoil, prepare=without_the_case))

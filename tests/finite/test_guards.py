@@ -1,0 +1,264 @@
+"""Finite faults under real guards."""
+
+import json
+from functools import cache
+
+import pytest
+import torch
+from torch import nn
+
+from benchmarks.faults.finite.faulty import FAULTY, reschedule, spoil, without_norm
+from benchmarks.faults.finite.healthy import HEALTHY
+from benchmarks.faults.finite.run import Run, adam, cross_entropy, dice_loss, sgd
+from monai_nanguard import SafeTerminateOnNan, StepGuard, TrainingStopped
+from monai_nanguard.guard.detectors.movement import Movement
+from monai_nanguard.incidents.files import read_incidents
+from monai_nanguard.tensors.fused import Probe
+from tests.finite.guards import GUARDS, block, decorator, ignite, unedited
+from tests.soak import healthy
+from tests.support import assert_identical, warnings_in
+
+every_guard = pytest.mark.parametrize("train", GUARDS)
+
+
+def said(incidents):
+    return [(incident.iteration, incident.action, incident.cause) for incident in incidents]
+
+
+def with_mask(*at, steps=70, **options):
+    run = Run(0, sgd, steps=steps, size=2, **options)
+    for step in at:
+        spoil(run, True, step, "label", lambda label: label.mul_(255))
+    return run
+
+
+def too_fast():
+    run = Run(0, sgd, steps=260, loss=dice_loss, network=without_norm)
+    return reschedule(run, True, 200, lambda step: 1 if step < 200 else 100)
+
+
+def slowly_ruined():
+    """From step 150 it climbs the loss in small steps, so only a replay can tell it from harder data."""
+    run = Run(0, adam, steps=220, loss=cross_entropy, network=without_norm)
+    run.changes[150] = lambda: run.optimizer.param_groups[0].update(maximize=True, lr=1e-3)
+    run.calls, objective = 0, run.objective
+
+    def counted(batch):
+        run.calls += 1
+        return objective(batch)
+
+    run.objective = counted
+    return run
+
+
+@cache
+def dice_of_twin(name):
+    return FAULTY[name].make(faulty=False).train().dice()
+
+
+@every_guard
+def test_by_default_a_spike_is_named_and_nothing_changes(train, tmp_path):
+    run = with_mask(60)
+    guard = train(run, output_dir=tmp_path)
+    assert said(guard.alerts) == [(60, "warned", "spike")] and guard.incident_count == 0
+    (alert,) = guard.alerts
+    assert f"The 'label' of {run.spoiled[0]} reaches 255; the usual values stay within 0 to 1." in str(alert)
+    assert [sample.index for sample in alert.samples] == [0] and "jumped from" in alert.evidence["symptom"]
+    assert read_incidents(tmp_path / "alerts.jsonl") == [alert] and guard.metrics["alerts"] == 1
+    assert_identical(run.network.state_dict(), with_mask(60).train().network.state_dict())
+
+
+@every_guard
+def test_acting_leaves_the_run_as_if_it_had_not_seen_the_batch(train):
+    run, without = with_mask(60), with_mask()
+    guard = train(run, finite_faults="act")
+    assert said(guard.incidents) == [(60, "skipped", "spike")] and not guard.alerts
+    assert guard.incidents[0].evidence["skipped_files"] == [run.spoiled[0]]
+    for number in set(range(1, 71)) - {60}:
+        without.step(without.batch(number))
+    assert_identical(run.network.state_dict(), without.network.state_dict())
+
+
+@every_guard
+def test_a_collapse_is_rolled_back_and_the_rate_is_capped(train):
+    run = too_fast()
+    guard = train(run, finite_faults="act")
+    assert said(guard.incidents) == [(230, "rolled_back", "collapse")] and run.dice() > 0.9
+    assert guard.metrics["lr_cap"] == guard.state_dict()["lr_cap"] == 0.025
+    assert "capped at 0.025" in str(guard.incidents[0])
+    assert run.optimizer.param_groups[0]["lr"] == 5
+
+
+@pytest.mark.parametrize("name", [name for name, fault in FAULTY.items() if fault.cause != "stall"])
+def test_acting_ends_within_three_points_of_dice(name):
+    run = FAULTY[name].make()
+    assert decorator(run, finite_faults="act").incidents
+    assert run.dice() >= dice_of_twin(name) - 0.03
+
+
+def test_a_leap_to_nan_goes_back_and_is_capped():
+    run = Run(0, sgd, steps=300, loss=lambda logits, label: (logits - label).pow(4).mean(), network=without_norm)
+    reschedule(run, True, 150, lambda step: 1 if step < 150 else 1e38)
+    guard = decorator(run, finite_faults="act")
+    assert not guard.stopped and guard.metrics["lr_cap"] <= 0.025 and guard.incidents[-1].iteration < 200
+
+
+def test_ignoring_says_nothing():
+    guard = decorator(with_mask(60), finite_faults="ignore")
+    assert not guard.alerts and not guard.incidents and "finite_faults" not in guard.state_dict()
+
+
+def test_safe_terminate_does_not_stop():
+    guard = ignite(with_mask(60), SafeTerminateOnNan)
+    assert said(guard.alerts) == [(60, "warned", "spike")] and not guard.stopped
+
+
+def test_the_state_before_the_harm_is_saved_three_times_at_most(tmp_path):
+    run = Run(0, adam, steps=130)
+    for step in (45, 65, 85, 105):
+        spoil(run, True, step, "image", lambda image, step=step: image[0, 8, 8].fill_(10 ** (step / 10)))
+    guard = decorator(run, output_dir=tmp_path, snapshot_every=20)
+    names = [alert.evidence.get("before_file") for alert in guard.alerts]
+    assert names == ["before_45.pt", "before_65.pt", "before_85.pt", None]
+    saved = torch.load(tmp_path / "before_45.pt", weights_only=True)
+    twin = Run(0, adam, steps=130)
+    twin.steps = saved["iteration"]
+    assert twin.steps == 40
+    assert_identical(saved["networks"][0], dict(twin.train().network.state_dict()))
+    StepGuard().load_state_dict(saved["guard"])
+
+
+def test_beyond_three_only_one_step_in_a_hundred_is_skipped():
+    guard = decorator(run := with_mask(40, 50, 60, 70, 110, steps=110), finite_faults="act", max_grad_norm=1)
+    assert [incident.iteration for incident in guard.incidents] == [40, 50, 60, 110]
+    (alert,) = guard.alerts
+    files = [run.batch(step)["image_meta_dict"]["filename_or_obj"][0] for step in (40, 50, 60)]
+    assert (alert.iteration, alert.evidence["skipped_files"]) == (70, files) and ", ".join(files) in str(alert)
+
+
+def test_a_spike_drops_its_accumulation_window():
+    run = with_mask(62, steps=80)
+    run.accumulate = 4
+    guard = decorator(run, finite_faults="act")
+    assert said(guard.incidents) == [(62, "skipped", "spike")] and not guard.alerts
+
+
+def test_clipping_does_not_hide_a_spike():
+    run = with_mask(60)
+    run.clip = 0.1
+    (incident,) = decorator(run, finite_faults="act").incidents
+    assert incident.evidence["symptom"].startswith("the loss jumped") and not incident.update_applied
+
+
+def test_the_policy_decides_what_acting_may_do():
+    with pytest.raises(TrainingStopped, match="reaches 255"):
+        decorator(with_mask(60), finite_faults="act", policy="stop")
+    guard = decorator(too_fast(), finite_faults="act", policy="skip")
+    assert not guard.incidents and "no snapshot to go back to" in str(guard.alerts[0])
+    with pytest.raises(TrainingStopped, match="max_rollbacks=0 is used up"):
+        decorator(run := too_fast(), finite_faults="act", max_rollbacks=0)
+    assert run.dice() > 0.9
+
+
+@pytest.mark.parametrize("train", [train for train in GUARDS if train not in (block, unedited)])
+def test_a_replay_confirms_a_collapse_that_the_numbers_cannot(train):
+    (incident,) = train(slowly_ruined(), finite_faults="act").incidents
+    assert (incident.action, incident.cause) == ("rolled_back", "collapse")
+    assert "On the same batches" in incident.evidence["finding"]
+
+
+@pytest.mark.parametrize(
+    ("train", "options"),
+    [
+        (decorator, {}),
+        (decorator, {"finite_faults": "act", "explain": False}),
+        (block, {"finite_faults": "act"}),
+        (unedited, {"finite_faults": "act"}),
+    ],
+)
+def test_no_step_is_run_again_where_that_is_not_allowed(train, options):
+    run, forward = slowly_ruined(), []
+    run.network.register_forward_hook(lambda *_: forward.append(1))
+    assert not train(run, **options).incidents
+    assert run.calls == len(forward) == run.steps
+
+
+def test_weights_that_the_script_resets_are_no_collapse():
+    run = Run(0, adam, steps=220)
+    run.changes[150] = lambda: [m.reset_parameters() for m in run.network if isinstance(m, nn.Conv2d)]
+    run.schedule = lambda step: 1 if step < 150 else 0.01
+    guard = decorator(run, finite_faults="act")
+    assert not guard.alerts and not guard.incidents
+
+
+@pytest.mark.parametrize("mode", healthy.MODES)
+@pytest.mark.parametrize("name", ["harder_data-sgd", "new_loss_term-adam", "gan-adam", healthy.BRAIN])
+def test_a_healthy_run_is_left_alone(name, mode):
+    assert healthy.judge(name, 0, mode, 60 if name == healthy.BRAIN else 240) is None
+
+
+def test_a_run_that_is_recovering_from_its_first_lesion_is_not_rolled_back():
+    run = HEALTHY["weighted_rare_lesions-sgd"](0, 1500)
+    run.steps = 200
+    assert not decorator(run, finite_faults="act").incidents
+
+
+def test_an_unedited_gan_is_left_alone():
+    run = HEALTHY["gan-sgd"](steps=200)
+    guard = unedited(run, finite_faults="act")
+    assert not guard.alerts and not guard.incidents
+    assert_identical(run.network.state_dict(), HEALTHY["gan-sgd"](steps=200).train().network.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "words"),
+    [
+        ("half_dice_overflows-adam", "warn", "every gradient has been exactly 0"),
+        ("half_dice_overflows-adam", "act", "overflowed float16 to Inf"),
+        ("dead_units-adam", "warn", "The gradient reaches only 6.bias."),
+        ("rate_of_zero-sgd", "act", "the learning rate has been 0"),
+    ],
+)
+def test_a_stall_names_its_reason_once(name, mode, words, caplog):
+    guard = decorator(FAULTY[name].make(), finite_faults=mode)
+    assert said(guard.alerts) == [(35, "warned", "stall")] and not guard.incidents
+    assert words in warnings_in(caplog)[0]
+    if "float16" in words:
+        assert "faulty.py" in guard.alerts[0].origin.source
+
+
+def test_masks_that_all_hold_255_are_named():
+    run = Run(0, adam, steps=60, loss=cross_entropy)
+    run.labels *= 255
+    (alert,) = decorator(run).alerts
+    assert "The 'label' holds only 0 and 255" in str(alert)
+
+
+def test_a_resumed_guard_knows_what_is_usual_and_keeps_its_cap(tmp_path):
+    run = too_fast()
+    state = decorator(run, finite_faults="act").state_dict()
+    assert "case_" not in json.dumps(state, allow_nan=False)
+    torch.save(state, tmp_path / "guard.pt")
+    guard = StepGuard(network=run.network, optimizer=run.optimizer, finite_faults="act")
+    guard.load_state_dict(torch.load(tmp_path / "guard.pt", weights_only=True))
+    assert guard.state_dict() == state
+    run.schedule, run.steps, run.loss = lambda step: 100, 60, cross_entropy
+    spoil(run, True, 2, "label", lambda label: label.mul_(255)).train(guard(run.step))
+    assert said(guard.incidents) == [(2, "skipped", "spike")] and run.dice() > 0.9
+
+
+def test_the_state_does_not_grow():
+    sizes = [len(json.dumps(decorator(Run(0, sgd, steps=steps)).state_dict())) for steps in (100, 600)]
+    assert sizes[1] < 1.1 * sizes[0]
+
+
+def test_the_update_of_a_network_with_many_tensors_is_estimated_from_some_of_them():
+    torch.manual_seed(0)
+    weights = [torch.randn(size) for size in (4000, 300, 20) * 100]
+    movement, probe = Movement(), Probe()
+    movement.before_update(weights)
+    for weight in weights:
+        weight.add_(0.1 * torch.randn_like(weight))
+    movement.after_update(weights, probe)
+    probe.read()
+    assert movement.result() == (pytest.approx(0.1, rel=0.1), False)
