@@ -48,7 +48,8 @@ class _Window:
         position: The steps that it has had, good and bad.
         lost: The position of its latest bad step, or 0.
         goes_on: Whether the code, apart from any count of steps, shows that it went on after that step.
-        is_told: Whether the framework said so.
+        is_whole: Whether it did so after each of its bad steps, so that `position` counts one window alone.
+        is_told: Whether the framework said if it went on.
         zeroes_first: Whether the user clears the gradients at the start of a window.
         accumulates: Whether a step has ever left its gradients for a later one.
         reuses_gradients: Whether the user zeroes the gradients in place.
@@ -58,6 +59,7 @@ class _Window:
         self.optimizer = optimizer
         self.position = self.lost = 0
         self.goes_on = self.is_told = self.zeroes_first = self.accumulates = self.reuses_gradients = False
+        self.is_whole = True
         self._lengths: Counter[int] = Counter()
         self._by_size: list[Tensor] = []
         self._watched: tuple[Tensor, Tensor, tuple[int, int]] | None = None
@@ -85,16 +87,17 @@ class _Window:
         return parameter.grad is not gradient or _versions(parameter, gradient) != versions
 
     def restart(self) -> None:
-        self.position, self.lost, self._watched = 0, 0, None
+        self.position, self.lost, self.is_whole, self._watched = 0, 0, True, None
 
     def close(self) -> bool:
         """End the window at an optimizer step. Returns whether it has lost a micro-batch."""
         before, since, length = self.lost, self.position + 1 - self.lost, self.length
+        if self.is_whole:  # Bad windows count too, since the short ones are the likeliest to have no fault.
+            self._lengths[before + since] += len(self._lengths) < 64 or before + since in self._lengths
         self.restart()
         self.reuses_gradients = self._last_update is not None and self._last_update[0].grad is self._last_update[1]
         self._last_update = self._smallest_gradient()
         if not before:
-            self._lengths[since] += len(self._lengths) < 64 or since in self._lengths
             return False
         if self.is_told:
             return True
@@ -117,6 +120,7 @@ class _Window:
             end.ends_window is not None,
             (is_complete and not clears_by_hand) or self.zeroes_first,
         )
+        self.is_whole &= self.goes_on
         if end.ends_window if self.is_told else was_cleared or self.position == self.length:
             self.restart()
         else:

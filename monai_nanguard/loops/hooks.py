@@ -33,7 +33,7 @@ class LoopHooks:
         torch_compat.before_any_optimizer(undo, self._before_optimizer)
 
     def watch_zero_grad(self, undo: list[Undo]) -> None:
-        """A block may clear the gradients before its step begins, which shows where accumulation windows start."""
+        """A block may clear the gradients before its backward pass, which shows where accumulation windows start."""
         latest = self.loop.latest
         if latest is None or latest.iteration < FIRST_STEPS:
             for kind in (Optimizer, nn.Module):
@@ -41,7 +41,7 @@ class LoopHooks:
 
     @torch_compat.passed_over
     def _zero_grad(self, zero_grad: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        self.loop.cleared_first |= self.loop.step is None
+        self.loop.cleared_first |= self.loop.step is None or not self.loop.step.did_backward
         zero_grad(*args, **kwargs)
 
     def safely(self, work: Callable[..., Any], *args: Any) -> Any:

@@ -34,7 +34,7 @@ class Loop:
     Attributes:
         step: The step that is open.
         recording: The calls since the last step ended or the last batch was fetched.
-        cleared_first: Whether a block has called `zero_grad` before its step began.
+        cleared_first: Whether a block has called `zero_grad` before its backward pass.
         depth: Above 0 while a module, a loader, a backward pass or the guard is at work.
     """
 

@@ -1,5 +1,7 @@
 """Gradient accumulation: a window that loses a micro-batch is dropped, and no other."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from ignite.engine import Engine, Events, create_supervised_trainer
@@ -131,6 +133,40 @@ def test_a_raise_at_the_end_of_a_short_window_does_not_cost_the_next():
 
     batches = list(enumerate(make_batches(8, {5}), 1))
     assert_identical(final_state(run, batches, StepGuard()), final_state(run, without(batches, {4, 5})))
+
+
+def in_windows(windows, batches, guard, as_block=False):
+    """Trains on windows of the given lengths, and clears the gradients at the start of each."""
+    net = make_net()
+    optimizer = SGD(net.parameters(), 0.05, momentum=0.9)
+    guard = guard and guard(network=net, optimizer=optimizer)
+
+    def step(batch, place, length):
+        if place == 1:
+            optimizer.zero_grad()
+        loss = mse(net(batch[0]), batch[1])
+        if as_block and loss.isnan():
+            raise ValueError("the loss is NaN")
+        loss.backward()
+        if place == length:
+            optimizer.step()
+
+    places = [(place, length) for length in windows for place in range(1, length + 1)]
+    for batch, where in zip(batches, places, strict=True):
+        with guard.step(batch) if guard and as_block else nullcontext():
+            (guard(step) if guard and not as_block else step)(batch, *where)
+    return state_of(net, optimizer)
+
+
+def test_a_short_window_is_not_taken_for_the_usual_one_because_all_others_were_bad():
+    batches = make_batches(11, {1, 6})
+    expected = in_windows([2, 3], without(batches, {1, 2, 3, 6, 7, 8}), None)
+    assert_identical(in_windows([3, 2, 3, 3], batches, StepGuard), expected)
+
+
+def test_a_raise_in_the_first_block_costs_its_window():
+    batches = make_batches(4, {1})
+    assert_identical(in_windows([2, 2], batches, StepGuard, as_block=True), in_windows([2], batches[2:], None))
 
 
 def test_a_loop_that_clears_by_hand_loses_no_healthy_update_after_a_bad_first_step():
