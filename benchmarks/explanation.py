@@ -70,8 +70,9 @@ def make_step(workload, term=lambda image, pred: 0):
 
     def step(batch):
         optimizer.zero_grad()
-        pred = network(batch["image"])
-        loss = workload.loss(pred, batch["label"]) + 1e-3 * term(batch["image"], pred)
+        image, label = trainers.on_device(batch)
+        pred = network(image)
+        loss = workload.loss(pred, label) + 1e-3 * term(image, pred)
         loss.backward()
         optimizer.step()
         wait_for_device()

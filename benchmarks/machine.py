@@ -11,6 +11,7 @@ import torch
 from benchmarks.tables import table
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+ON_GPU = DEVICE.type == "cuda"
 PACKAGES = (
     "torch",
     "monai",
@@ -26,7 +27,7 @@ PACKAGES = (
 
 
 def wait_for_device():
-    if DEVICE.type == "cuda":
+    if ON_GPU:
         torch.cuda.synchronize()
 
 
@@ -54,7 +55,7 @@ def describe():
     versions = [f"Python {platform.python_version()}", *(f"{name} {version(name)}" for name in PACKAGES)]
     rows = [
         ("Host", host),
-        ("Training device", torch.cuda.get_device_name() if DEVICE.type == "cuda" else "CPU; CUDA was not tried"),
+        ("Training device", torch.cuda.get_device_name() if ON_GPU else "CPU"),
         ("Threads of torch", torch.get_num_threads()),
         ("Load average at the start", f"{psutil.getloadavg()[0]:.1f}"),
         ("Versions", ", ".join(versions)),

@@ -27,9 +27,9 @@ def main(name, quick):
     batches = iter(DataLoader(Repeated(workload.batch), batch_size=None))
     for _ in sys.stdin:
         start = time.perf_counter()
-        batch = next(batches)
+        image, label = trainers.on_device(next(batches))
         optimizer.zero_grad()
-        loss = workload.loss(network(batch["image"]), batch["label"])
+        loss = workload.loss(network(image), label)
         loss.backward()
         optimizer.step()
         loss.item()

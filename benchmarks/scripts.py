@@ -10,11 +10,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import monai_nanguard
+from benchmarks.machine import ON_GPU
 from benchmarks.tables import table, verdict
 from benchmarks.timing import in_turn, milliseconds, ratio
 
 ROOT = Path(__file__).parents[1]
 TARGETS = {"unet": ("UNet", 0.02), "transformer": ("ViT", 0.04)}
+TARGETS |= {"large_unet": ("DynUNet", 0.02)} if ON_GPU else {}
 PLAIN, GUARDED, CONTROL = "plain", "guarded", "control"
 
 

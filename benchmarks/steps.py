@@ -1,9 +1,11 @@
 """What each tool adds to a healthy training step."""
 
+from statistics import mean
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 from benchmarks import trainers
+from benchmarks.machine import ON_GPU
 from benchmarks.peers import quietly
 from benchmarks.tables import table, verdict
 from benchmarks.timing import in_turn, milliseconds, ratio
@@ -21,6 +23,8 @@ INSEPARABLE = (ANOMALY, STABILITYGUARD)
 def run(quick):
     yield measure(trainers.unet(quick), quick, TARGET, FINITE_TARGET)
     yield measure(trainers.transformer(quick), quick, VIT_TARGET)
+    if ON_GPU:
+        yield measure(trainers.large_unet(quick), quick, TARGET, FINITE_TARGET)
 
 
 def measure(workload, quick, target=None, finite_target=None):
@@ -36,7 +40,7 @@ def measure(workload, quick, target=None, finite_target=None):
             times = in_turn(runs, few)
             for tool, more in in_turn({tool: runs[tool] for tool in (NO_GUARD, OURS, IGNORING)}, rounds - few).items():
                 times[tool] += more
-        shares = {tool: own_share(trainer) for tool, trainer in runs.items()}
+        shares = {tool: mean(times[tool]) / mean(times[NO_GUARD]) if ON_GPU else own_share(runs[tool]) for tool in runs}
         for trainer in runs.values():
             trainer.close()
     if said := [*runs[OURS].guard.incidents, *runs[OURS].guard.alerts]:
@@ -55,7 +59,8 @@ def measure(workload, quick, target=None, finite_target=None):
         f"An unguarded step takes {milliseconds(times[NO_GUARD])} ms and trains {runs[NO_GUARD].tensors()} parameter "
         f"tensors. Snapshots within the guard's timed steps: {snapshots.call_count // 2}."
     )
-    return table(f"Healthy steps: {workload.name}", ("Tool", "Steps", "Whole step", "Own time", "Target"), rows, note)
+    header = ("Tool", "Steps", "Whole step", "Its mean" if ON_GPU else "Own time", "Target")
+    return table(f"Healthy steps: {workload.name}", header, rows, note)
 
 
 def own_share(trainer):

@@ -10,10 +10,10 @@ import torch
 from ignite.engine import Engine, Events
 from ignite.handlers import TerminateOnNan
 from monai.losses import DiceCELoss
-from monai.networks.nets import UNet, ViT
+from monai.networks.nets import DynUNet, UNet, ViT
 from torch import nn
 
-from benchmarks.machine import DEVICE, wait_for_device
+from benchmarks.machine import DEVICE, ON_GPU, wait_for_device
 from benchmarks.peers import ACTING, RIVAL, guarded_optimizer, keep_buffers_finite
 from monai_nanguard import NanGuard
 
@@ -30,14 +30,36 @@ class Workload(NamedTuple):
     batch: dict
 
 
+def as_loaded(image, label):
+    """A batch as a DataLoader gives it: on the host, and pinned for a GPU."""
+    return {key: value.pin_memory() if ON_GPU else value for key, value in {"image": image, "label": label}.items()}
+
+
+def on_device(batch):
+    return (batch[key].to(DEVICE, non_blocking=True) for key in ("image", "label"))
+
+
 def unet(quick):
     side, channels = (8, (2, 4)) if quick else (64, (16, 32, 64, 128, 256))
-    image = torch.randn(2, 1, side, side, side, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    image = torch.randn(2, 1, side, side, side, generator=torch.Generator().manual_seed(0))
     return Workload(
         f"3D UNet (channels {channels[0]} to {channels[-1]}, BatchNorm, batch 2×{side}³)",
         lambda: UNet(3, 1, 2, channels, (2,) * (len(channels) - 1), num_res_units=2, norm="batch"),
         DiceCELoss(to_onehot_y=True, softmax=True),
-        {"image": image, "label": (image > 0.5).float()},
+        as_loaded(image, (image > 0.5).float()),
+    )
+
+
+def large_unet(quick):
+    """The size that nnU-Net plans. It keeps a GPU busy, where the other two leave it waiting for Python."""
+    side, filters = (8, (2, 4, 4)) if quick else (128, (32, 64, 128, 256, 320, 320))
+    image = torch.randn(2, 1, side, side, side, generator=torch.Generator().manual_seed(0))
+    strides = (2,) * (len(filters) - 1)
+    return Workload(
+        f"3D DynUNet (channels {filters[0]} to {filters[-1]}, batch 2×{side}³)",
+        lambda: DynUNet(3, 1, 2, (3,) * len(filters), (1, *strides), strides, filters),
+        DiceCELoss(to_onehot_y=True, softmax=True),
+        as_loaded(image, (image > 0.5).float()),
     )
 
 
@@ -49,12 +71,12 @@ class Classifier(ViT):
 def transformer(quick, layers=None):
     side, width, usual_layers = (16, 12, 2) if quick else (48, 96, 24)
     layers = layers or usual_layers
-    image = torch.randn(2, 1, side, side, side, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    image = torch.randn(2, 1, side, side, side, generator=torch.Generator().manual_seed(0))
     return Workload(
         f"3D ViT ({layers} layers of width {width}, batch 2×{side}³)",
         lambda: Classifier(1, side, 8, width, 4 * width, layers, num_heads=3, classification=True, qkv_bias=True),
         nn.CrossEntropyLoss(),
-        {"image": image, "label": torch.tensor([0, 1], device=DEVICE)},
+        as_loaded(image, torch.tensor([0, 1])),
     )
 
 
@@ -64,10 +86,8 @@ class Stopwatch:
 
     @contextmanager
     def running(self):
-        wait_for_device()
         start = time.perf_counter()
         yield
-        wait_for_device()
         self.seconds += time.perf_counter() - start
 
 
@@ -85,7 +105,8 @@ class Trainer:
     """An engine that does one iteration for each call, so that several can take turns.
 
     Attributes:
-        work: The time in the forward pass, the backward pass and the update.
+        work: The time in the forward pass, the backward pass and the update. It means nothing on a GPU, since to wait
+            for the device there would hide what a tool's own waits cost.
         whole: The time in the engine, which adds that of ignite and of the tool.
     """
 
@@ -102,8 +123,9 @@ class Trainer:
         def step(engine, batch):
             with work.running(), torch.autograd.detect_anomaly() if tool == ANOMALY else nullcontext():
                 optimizer.zero_grad()
-                pred = network(batch["image"])
-                loss = workload.loss(pred, batch["label"])
+                image, label = on_device(batch)
+                pred = network(image)
+                loss = workload.loss(pred, label)
                 (scaler.scale(loss) if scaler else loss).backward()
             if scaler:
                 scaler.step(optimizer)
@@ -126,6 +148,7 @@ class Trainer:
     def __call__(self):
         with self.whole.running():
             self.engine.run(self._data, max_epochs=1, epoch_length=10**9)
+            wait_for_device()
 
     def close(self):
         """End the run. An engine that is dropped while interrupted logs an error."""

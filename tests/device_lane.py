@@ -10,6 +10,17 @@ import torch
 from tests import standin as accelerator
 
 
+class CudaCounters:
+    """Those of the stand-in's `Counters` that a real GPU can give."""
+
+    used = property(lambda self: torch.cuda.memory_allocated())
+    peak = property(lambda self: torch.cuda.max_memory_allocated())
+    dead = property(lambda self: torch.cuda.synchronize() or 0)  # After an assert this raises.
+
+    def reset(self):
+        torch.cuda.reset_peak_memory_stats()
+
+
 def pytest_addoption(parser):
     parser.addoption("--device", choices=[accelerator.NAME, "cuda"], help="Run only the device tests, on this device.")
     parser.addoption("--require-device", action="store_true", help="Fail if the stand-in cannot be built, do not skip.")
@@ -20,6 +31,8 @@ def pytest_configure(config):
     if lane == "cuda" and not torch.cuda.is_available():
         why = "finds no GPU: check `nvidia-smi`" if torch.backends.cuda.is_built() else "was built without CUDA"
         raise pytest.UsageError(f"torch {torch.__version__} {why}. Without a GPU, run `make test-device`.")
+    if lane == "cuda":
+        torch.backends.cudnn.deterministic = True  # The tests compare runs bit by bit.
     if lane == accelerator.NAME:
         if not (obstacle := accelerator.build.obstacle()):
             accelerator.load()  # Now, since autograd counts the devices at the first backward pass of a process.
@@ -56,6 +69,12 @@ def pytest_collection_modifyitems(config, items):
     def belongs(item):
         if "standin" in item.fixturenames:
             return lane == accelerator.NAME
+        if "cuda" in item.fixturenames:
+            return lane == "cuda"
+        if "counters" in item.fixturenames:
+            return lane is not None
+        if "ranks_device" in item.fixturenames:
+            return lane != accelerator.NAME
         return lane is None or "device" in item.fixturenames
 
     config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
@@ -74,9 +93,27 @@ def device(request):
 
 
 @pytest.fixture
-def standin(device):
-    """The stand-in's `Counters`, freshly reset. A test that takes this runs only with `--device=standin`."""
+def counters(device):
+    """The device's `used`, `peak` and `dead`, freshly reset. A test that takes this runs only with `--device`."""
     gc.collect()
-    counters = accelerator.load()
+    counters = CudaCounters() if device.type == "cuda" else accelerator.load()
     counters.reset()
     return counters
+
+
+@pytest.fixture
+def standin(counters):
+    """All of the stand-in's `Counters`. A test that takes this runs only with `--device=standin`."""
+    return counters
+
+
+@pytest.fixture
+def cuda(device):
+    """A test that takes this runs only with `--device=cuda`."""
+    return device
+
+
+@pytest.fixture(scope="session")
+def ranks_device(request):
+    """Where the ranks of a distributed test train. The stand-in has no collectives."""
+    return request.config.getoption("--device") or "cpu"

@@ -96,7 +96,7 @@ class TwoReplicas(nn.DataParallel):
         return torch.cat(self.parallel_apply([self.module] * 2, [(part,) for part in x.chunk(2)], [{}, {}]))
 
 
-def test_the_replicas_of_data_parallel_are_replayed_in_turn(standin, device):
+def test_the_replicas_of_data_parallel_are_replayed_in_turn(counters, device):
     threads = []
     net = nn.Sequential(nn.Conv2d(1, 1, 1), Apply(lambda x: threads.append(threading.current_thread()) or x), failing())
     incident = only_incident(TwoReplicas(net), device)
@@ -132,11 +132,11 @@ def test_the_padded_logsumexp_of_fused_attention_is_no_origin(device):
     [DiceCELoss(to_onehot_y=True, softmax=True), lambda p, y: nn.BCELoss()(p[:, :1].sigmoid(), y)],
     ids=["one_hot", "binary_cross_entropy"],
 )
-def test_the_replay_of_a_nan_label_reaches_no_kernel_that_asserts(standin, device, loss):
+def test_the_replay_of_a_nan_label_reaches_no_kernel_that_asserts(counters, device, loss):
     batch = batch_of()
     batch["label"][1, 0, 0, 0] = NAN
     incident = only_incident(nn.Conv2d(1, 2, 1), device, loss, batch=batch)
-    assert (incident.cause, incident.files, standin.dead) == ("bad_input", ["b"], 0)
+    assert (incident.cause, incident.files, counters.dead) == ("bad_input", ["b"], 0)
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def test_the_replay_of_a_nan_label_reaches_no_kernel_that_asserts(standin, devic
         ("bad_input", False, lambda batch: batch["image"][1, 0, 0].fill_(1e30), None),
     ],
 )
-def test_explaining_needs_at_most_a_fifth_more_memory_than_a_healthy_step(standin, device, cause, amp, spoil, term):
+def test_explaining_needs_at_most_a_fifth_more_memory_than_a_healthy_step(counters, device, cause, amp, spoil, term):
     torch.manual_seed(0)
     terms = [lambda pred: pred]
     layers = [layer for _ in range(8) for layer in (nn.ReLU(), nn.Conv2d(8, 8, 1))]
@@ -159,10 +159,10 @@ def test_explaining_needs_at_most_a_fifth_more_memory_than_a_healthy_step(standi
     step, guard = guarded(net, device, lambda pred, label: mse(terms[-1](pred).float(), label), amp)
     for _ in range(2):
         step(batch_of(64))
-    healthy, batch = standin.peak, batch_of(64)
+    healthy, batch = counters.peak, batch_of(64)
     spoil(batch) if spoil else terms.append(term)
     gc.collect()
-    standin.reset()
+    counters.reset()
     step(batch)
     assert [incident.cause for incident in guard.incidents] == [cause]
-    assert standin.peak <= 1.2 * healthy, standin.peak / healthy
+    assert counters.peak <= 1.2 * healthy, counters.peak / healthy

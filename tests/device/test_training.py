@@ -65,10 +65,10 @@ def train(how, net, batches, loss_function, **options):
 @pytest.mark.parametrize("on_device", [False, True])
 @pytest.mark.parametrize(("loss", "key"), [*((loss, "label") for loss in LOSSES), ("binary", "image")])
 @pytest.mark.parametrize("bad", [1, 3])
-def test_a_nan_of_the_batch_never_reaches_a_kernel_that_asserts(standin, device, bad, loss, key, on_device, how):
+def test_a_nan_of_the_batch_never_reaches_a_kernel_that_asserts(counters, device, bad, loss, key, on_device, how):
     batches = make_batches(4, device=device if on_device else "cpu", **{key: (bad, NAN)})
     guard, state = train(how, make_net(device), batches, LOSSES[loss])
-    assert not standin.dead
+    assert not counters.dead
     assert_identical(state, train(None, make_net(device), without(batches, {bad}), LOSSES[loss])[1])
     assert [(i.cause, i.samples[0].name) for i in guard.incidents] == [("bad_input", f"{bad}b")]
 
@@ -98,23 +98,23 @@ def test_a_lost_device_leaves_an_incident_and_the_newest_snapshot(standin, devic
     assert saved["iteration"] == 4
 
 
-def peak_of(standin, run):
+def peak_of(counters, run):
     gc.collect()
-    standin.reset()
-    start = standin.used
+    counters.reset()
+    start = counters.used
     run()
-    return standin.peak - start
+    return counters.peak - start
 
 
 @pytest.mark.parametrize("how", ["function", "block", "unedited"])
-def test_healthy_steps_and_snapshots_need_no_more_memory(standin, device, how):
+def test_healthy_steps_and_snapshots_need_no_more_memory(counters, device, how):
     def run(how):
         return train(how, make_net(device, 4, 32), make_batches(5, 32), LOSSES["one-hot"], snapshot_every=2) and None
 
-    assert peak_of(standin, lambda: run(how)) <= 1.02 * peak_of(standin, lambda: run(None))
+    assert peak_of(counters, lambda: run(how)) <= 1.02 * peak_of(counters, lambda: run(None))
 
 
-def test_an_engines_last_good_output_takes_no_memory_from_the_next_step(standin, device):
+def test_an_engines_last_good_output_takes_no_memory_from_the_next_step(counters, device):
     def run(handlers):
         net = nn.Conv2d(1, 16, 1).to(device)
         loss = lambda pred, label: pred.square().mean()  # noqa: E731
@@ -122,10 +122,10 @@ def test_an_engines_last_good_output_takes_no_memory_from_the_next_step(standin,
             device, 1, make_batches(4, 64), net, Adam(net.parameters()), loss, train_handlers=handlers
         ).run()
 
-    assert peak_of(standin, lambda: run([NanGuard()])) <= 1.02 * peak_of(standin, lambda: run(None))
+    assert peak_of(counters, lambda: run([NanGuard()])) <= 1.02 * peak_of(counters, lambda: run(None))
 
 
-def test_an_exception_that_is_survived_frees_its_activations_without_the_collector(standin, device):
+def test_an_exception_that_is_survived_frees_its_activations_without_the_collector(counters, device):
     net, used = make_net(device, 4, 16), []
     optimizer = Adam(net.parameters())
 
@@ -139,7 +139,7 @@ def test_an_exception_that_is_survived_frees_its_activations_without_the_collect
 
     trainer = Engine(step)
     guard = NanGuard().attach(trainer)
-    trainer.add_event_handler(Events.ITERATION_STARTED, lambda: used.append(standin.used))
+    trainer.add_event_handler(Events.ITERATION_STARTED, lambda: used.append(counters.used))
     gc.disable()
     try:
         trainer.run(make_batches(5, 64, image=(3, NAN)))

@@ -1,4 +1,4 @@
-"""Two real gloo processes on loopback. The scenarios are in two_ranks.py."""
+"""Two real processes on loopback, with gloo, or with NCCL under `--device=cuda`. The scenarios are in two_ranks.py."""
 
 import os
 import signal
@@ -23,9 +23,11 @@ TORCHRUN = [
 ]
 
 
-def launch(name, folder, launcher=TORCHRUN, module="tests.guard.two_ranks"):
+def launch(name, folder, launcher=TORCHRUN, module="tests.guard.two_ranks", device="cpu"):
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1", "RANKS_DEVICE": device}
+    environment |= {"NCCL_SOCKET_IFNAME": loopback, "NCCL_IB_DISABLE": "1"}
+    environment |= {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
     command = [sys.executable, *launcher, "-m", module, name, str(folder)]
     root = Path(__file__).parents[2]
     with subprocess.Popen(
@@ -40,16 +42,16 @@ def launch(name, folder, launcher=TORCHRUN, module="tests.guard.two_ranks"):
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def folder(tmp_path_factory, ranks_device):
     path = tmp_path_factory.mktemp("ranks")
-    code, output = launch("all", path)
+    code, output = launch("all", path, device=ranks_device)
     assert code == 0, output
     return path
 
 
 def agreed(folder, name, differing=()):
     """Rank 0's result of a scenario, after checking that rank 1's is the same."""
-    first, second = (torch.load(folder / f"{rank}.pt")[name] for rank in (0, 1))
+    first, second = (torch.load(folder / f"{rank}.pt", "cpu")[name] for rank in (0, 1))
     for key in set(first) - {"buffers", *differing}:
         assert_identical(first[key], second[key])
     assert is_finite([first, second])
@@ -141,14 +143,14 @@ def test_each_rank_has_its_file_and_the_report_counts_the_incident_once(folder):
     assert [run.incidents for run in read_runs(folder / "out")] == [(first,)]
 
 
-def test_a_raise_before_a_collective_of_the_steps_own_ends_the_job_with_its_message(tmp_path):
-    code, output = launch("raises_on_one_rank", tmp_path)
+def test_a_raise_before_a_collective_of_the_steps_own_ends_the_job_with_its_message(tmp_path, ranks_device):
+    code, output = launch("raises_on_one_rank", tmp_path, device=ranks_device)
     assert code != 0 and "ValueError: cls_logits is NaN or Inf." in output
     assert read_incidents(tmp_path / "incidents.1.jsonl")[0].cause == "bad_input"
 
 
-def test_a_guard_on_one_rank_alone_is_an_error_and_no_hang(tmp_path):
-    code, output = launch("guard_on_one_rank", tmp_path)
+def test_a_guard_on_one_rank_alone_is_an_error_and_no_hang(tmp_path, ranks_device):
+    code, output = launch("guard_on_one_rank", tmp_path, device=ranks_device)
     assert code != 0 and "No guard is running on rank 1" in output
 
 

@@ -1,8 +1,10 @@
-"""Scenarios for two gloo ranks. tests/guard/test_ranks.py starts this file, and reads what each rank saved."""
+"""Scenarios for two ranks. tests/guard/test_ranks.py starts this file, and reads what each rank saved."""
 
+import os
 import sys
 from contextlib import nullcontext
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import ignite.distributed as idist
@@ -16,10 +18,13 @@ from torch.optim import SGD, Adam
 
 from monai_nanguard import NanGuard, NanGuardError, SafeTerminateOnNan, StepGuard
 from monai_nanguard.guard import distributed
-from tests.support import INF, NAN, make_batches, make_net, make_step, make_trainer, nan_gradient, without
+from tests import support
+from tests.support import INF, NAN, make_step, make_trainer, nan_gradient, without
 
 mse = nn.functional.mse_loss
 SCENARIOS = {}
+DEVICE = os.environ.get("RANKS_DEVICE", "cpu")
+make_net, make_batches = partial(support.make_net, device=DEVICE), partial(support.make_batches, device=DEVICE)
 
 
 def scenario(function):
@@ -88,7 +93,11 @@ def repair(folder):
 @scenario
 def talks_to_other_ranks(folder):
     batches, loss_function = on_empty_label(nan_gradient)
-    return train(NanGuard(), batches, lambda pred, label: dist.all_reduce(torch.ones(1)) or loss_function(pred, label))
+    return train(
+        NanGuard(),
+        batches,
+        lambda pred, label: dist.all_reduce(torch.ones(1, device=DEVICE)) or loss_function(pred, label),
+    )
 
 
 @scenario
@@ -140,12 +149,12 @@ def accumulation(folder):
 @scenario
 def amp(folder):
     net, optimizer = setup(SGD)
-    scaler, guard = torch.amp.GradScaler("cpu", init_scale=2.0**17), StepGuard()
+    scaler, guard = torch.amp.GradScaler(DEVICE, init_scale=2.0**17), StepGuard()
 
     @guard
     def step(x, y):
         optimizer.zero_grad()
-        with torch.autocast("cpu", torch.float16):
+        with torch.autocast(DEVICE, torch.float16):
             loss = mse(net(x).float(), y)
         scaler.scale(loss).backward()
         scaler.step(optimizer)
@@ -162,7 +171,7 @@ def with_validation(guard, sharded):
 
     def add(trainer, net):
         if sharded:
-            evaluator = create_supervised_evaluator(net, {"loss": Loss(mse)})
+            evaluator = create_supervised_evaluator(net, {"loss": Loss(mse, device=DEVICE)})
         else:
             evaluator = Engine(torch.no_grad()(lambda engine, batch: net.module.eval()(batch[0])))
         guard.attach(evaluator)
@@ -239,7 +248,8 @@ def lightning(folder, fault=nan_gradient):
         "enable_progress_bar": False,
         "enable_model_summary": False,
     }
-    trainer = pl.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, callbacks=[guard], **quiet)
+    strategy = pl.strategies.DDPStrategy(parallel_devices=[next(model.parameters()).device] * 2)
+    trainer = pl.Trainer(accelerator=DEVICE, strategy=strategy, max_epochs=1, callbacks=[guard], **quiet)
     trainer.fit(model, iter(batches))
     return result(guard, model, trainer.optimizers[0])
 
@@ -263,10 +273,10 @@ def beside_an_unguarded_run(fault, bad, window=1, unused=False, fused=False, two
 
     def run(guard):
         torch.manual_seed(0)
-        net = DistributedDataParallel(Detector(fault == "inside forward"), find_unused_parameters=unused)
-        critic = DistributedDataParallel(nn.Sequential(nn.Linear(1, 4), nn.BatchNorm1d(4)))
+        net = DistributedDataParallel(Detector(fault == "inside forward").to(DEVICE), find_unused_parameters=unused)
+        critic = DistributedDataParallel(nn.Sequential(nn.Linear(1, 4), nn.BatchNorm1d(4)).to(DEVICE))
         optimizer, critics = Adam(net.parameters(), 0.01, fused=fused), SGD(critic.parameters(), 0.01)
-        scaler = torch.amp.GradScaler("cpu", init_scale=4.0, enabled=fused)
+        scaler = torch.amp.GradScaler(DEVICE, init_scale=4.0, enabled=fused)
 
         def step(x, y, number):
             is_last = number % window == 0
@@ -328,7 +338,7 @@ def power_sgd(folder):
     from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 
     torch.manual_seed(0)
-    net = DistributedDataParallel(nn.Sequential(nn.Linear(4, 32), nn.Linear(32, 32), nn.Linear(32, 1)))
+    net = DistributedDataParallel(nn.Sequential(nn.Linear(4, 32), nn.Linear(32, 32), nn.Linear(32, 1)).to(DEVICE))
     net.register_comm_hook(powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2), powerSGD_hook.powerSGD_hook)
     optimizer, guard = SGD(net.parameters(), 0.001), StepGuard()
     step = guard(make_step(net, optimizer))
@@ -363,7 +373,7 @@ def raises_on_one_rank(folder):
     def loss_function(pred, label):
         if pred.isnan().any():
             raise ValueError("cls_logits is NaN or Inf.")
-        dist.all_reduce(torch.ones(1))  # Nothing can stand in for a collective of the step's own.
+        dist.all_reduce(torch.ones(1, device=DEVICE))  # Nothing can stand in for a collective of the step's own.
         return mse(pred, label)
 
     train(NanGuard(output_dir=folder), shard(5, {3}), loss_function)
@@ -392,7 +402,9 @@ if __name__ == "__main__":
         with idist.Parallel("gloo", nproc_per_node=2, init_method=f"file://{folder}/store") as parallel:
             parallel.run(under_ignite, folder)
     else:
-        dist.init_process_group("gloo")
+        # NCCL lets two ranks share a GPU only if it takes them for two hosts. They then talk over loopback.
+        os.environ["NCCL_HOSTID"] = f"rank-{os.environ['RANK']}"
+        dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo")
         if name == "all":
             torch.save({key: run(folder) for key, run in SCENARIOS.items()}, folder / f"{dist.get_rank()}.pt")
         else:

@@ -133,7 +133,7 @@ def ignite_trainer(job, loader, epochs, guarded):
         job.network,
         job.optimizers[0],
         loss_function,
-        prepare_batch=lambda batch, **_: (batch["image"], batch["label"]),
+        prepare_batch=lambda batch, **_: (batch["image"].to(job.setup.device), batch["label"].to(job.setup.device)),
         gradient_accumulation_steps=job.setup.window,
     )
     run_engine(trainer, job, guarded)(loader, epochs)
@@ -142,7 +142,9 @@ def ignite_trainer(job, loader, epochs, guarded):
 @adapter(7, lacks=(*BY_HAND, "scaler"), always={"schedule_outside": True})
 def monai_trainer(job, loader, epochs, guarded):
     options = {"optim_set_to_none": not job.setup.keep_zeros, "accumulation_steps": job.setup.window}
-    trainer = SupervisedTrainer("cpu", epochs, loader, job.network, job.optimizers[0], loss_function, **options)
+    trainer = SupervisedTrainer(
+        job.setup.device, epochs, loader, job.network, job.optimizers[0], loss_function, **options
+    )
     trainer.add_event_handler(IterationEvents.BACKWARD_COMPLETED, lambda: check(job.batch["label"], AFTER_BACKWARD))
     run_engine(trainer, job, guarded)()
 

@@ -5,6 +5,7 @@ import sys
 import textwrap
 import time
 from collections import Counter, defaultdict
+from functools import partial
 
 from tests.soak.oracle import judge
 from tests.soak.plans import draw_plan, faults_of
@@ -15,15 +16,16 @@ SHOWN_PER_KIND = 3
 
 def add_arguments(parser):
     parser.add_argument("--faults", type=int, default=100_000, help="inject at least so many (default: 100,000)")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="where the faults' runs train")
 
 
 def try_setup(setup, seed):
     return judge(setup, draw_plan(setup, seed), seed)
 
 
-def try_seed(seed):
+def try_seed(seed, device):
     try:
-        return try_setup(draw_setup(seed), seed)
+        return try_setup(draw_setup(seed, device=device), seed)
     except Exception as error:
         raise RuntimeError(f"The run with no guard failed at seed {seed}: {draw_setup(seed)}") from error
 
@@ -37,13 +39,13 @@ def simplest(setup, seed, kind):
     return setup
 
 
-def report(seed, mismatch):
-    setup = draw_setup(seed)
+def report(seed, mismatch, device):
+    setup = draw_setup(seed, device=device)
     lines = [
         mismatch.detail,
         f"set-up: {setup}",
         f"also fails as: {simplest(setup, seed, mismatch.kind)}",
-        f"python -m tests.soak --only faults --seed {seed} --faults 1 --workers 1",
+        f"python -m tests.soak --only faults --seed {seed} --faults 1 --workers 1 --device {device}",
     ]
     return f"Seed {seed}: {mismatch.kind}\n" + textwrap.indent("\n".join(lines), "  ")
 
@@ -65,9 +67,11 @@ def main(options, map_runs):
             break
 
     mismatches = {}
-    for done, (seed, mismatch) in enumerate(zip(kinds, map_runs(try_seed, kinds), strict=True), 1):
+    results = map_runs(partial(try_seed, device=options.device), kinds)
+    for done, (seed, mismatch) in enumerate(zip(kinds, results, strict=True), 1):
         if mismatch:
             mismatches[seed] = mismatch
+            print(f"Seed {seed}: {mismatch.kind}", file=sys.stderr)
         if done % 250 == 0:
             print(f"{done:,} of {len(kinds):,} runs, {len(mismatches):,} mismatched", file=sys.stderr)
     seconds = time.monotonic() - started
@@ -77,7 +81,7 @@ def main(options, map_runs):
         seeds_by_kind[mismatch.kind].append(seed)
     for kind, seeds in seeds_by_kind.items():
         for seed in seeds[:SHOWN_PER_KIND]:
-            print(f"\n{report(seed, mismatches[seed])}")
+            print(f"\n{report(seed, mismatches[seed], options.device)}")
         if others := seeds[SHOWN_PER_KIND:]:
             print(f"\n{len(others):,} more with {kind}, from seed {', '.join(map(str, others[:20]))}")
     for title, counts in (("adapter", adapters), ("fault", kinds)):

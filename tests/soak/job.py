@@ -80,8 +80,8 @@ def loss_function(pred, label):
     return (errors * mask).sum() / mask.sum() + (errors * root).mean().sqrt()
 
 
-def dropout_mask():
-    return torch.rand(SHAPE) > 0.1
+def dropout_mask(device):
+    return torch.rand(SHAPE, device=device) > 0.1
 
 
 class Network(nn.Module):
@@ -93,7 +93,7 @@ class Network(nn.Module):
 
     def body(self, hidden):
         hidden = nn.functional.silu(self.norm(hidden))  # Unlike ReLU and tanh, it makes no Inf finite.
-        return hidden * dropout_mask() if self.dropout else hidden
+        return hidden * dropout_mask(hidden.device) if self.dropout else hidden
 
     def forward(self, image):
         hidden = self.stem(image)
@@ -102,7 +102,7 @@ class Network(nn.Module):
         else:
             hidden = checkpoint(self.body, hidden, use_reentrant=self.checkpointing == "reentrant")
         pred = self.head(hidden).squeeze(-1)
-        return pred if self.table is None else pred + 0.1 * self.table(torch.arange(len(image)))
+        return pred if self.table is None else pred + 0.1 * self.table(torch.arange(len(image), device=image.device))
 
 
 def make_optimizers(setup, network):
@@ -118,7 +118,7 @@ def make_scaler(setup):
     """Its scale grows so fast that float16 overflows every few updates."""
     # Fused SGD leaves its momentum uninitialized if its very first step overflows, so no two such runs agree.
     first_scale = 2.0**10 if setup.fused and setup.optimizer == "nesterov" else 2.0**16
-    return torch.amp.GradScaler("cpu", first_scale, growth_interval=2)
+    return torch.amp.GradScaler(setup.device, first_scale, growth_interval=2)
 
 
 class Job:
@@ -131,7 +131,7 @@ class Job:
     def __init__(self, setup, seed):
         torch.manual_seed(seed)
         self.setup = setup
-        self.module = self.network = Network(setup)
+        self.module = self.network = Network(setup).to(setup.device)
         if setup.compile != "none":
             self.network = torch.compile(self.module, backend=setup.compile)
         self.optimizers = make_optimizers(setup, self.module)
@@ -143,7 +143,7 @@ class Job:
         if setup.accelerate:
             from accelerate import Accelerator
 
-            self.accelerator = Accelerator(cpu=True, gradient_accumulation_steps=setup.window)
+            self.accelerator = Accelerator(cpu=True, device_placement=False, gradient_accumulation_steps=setup.window)
             self.network, *self.optimizers = self.accelerator.prepare(self.network, *self.optimizers)
         self.work, self.opens_window, self.closes_window, self.batch = "train", True, True, None
 
@@ -176,8 +176,9 @@ class Job:
             self.schedule()
 
     def forward(self, image, label):
-        with torch.autocast("cpu", torch.float16) if self.scaler else nullcontext():
-            return loss_function(self.network(image), label)
+        device = self.setup.device
+        with torch.autocast(device, torch.float16) if self.scaler else nullcontext():
+            return loss_function(self.network(image.to(device)), label.to(device))
 
     def backward(self, loss):
         if self.accelerator:

@@ -30,10 +30,11 @@ class Model(LightningModule):
 def fit(job, loader, epochs, guarded):
     guard = guarded(NanGuardCallback)
     Trainer(
-        accelerator="cpu",
+        accelerator=job.setup.device,
+        devices=1,
         max_epochs=epochs,
         accumulate_grad_batches=job.setup.window,
-        plugins=[MixedPrecision("16-mixed", "cpu", job.scaler)] if job.scaler else None,
+        plugins=[MixedPrecision("16-mixed", job.setup.device, job.scaler)] if job.scaler else None,
         callbacks=[guard] if guard else None,
         barebones=True,
     ).fit(Model(job), loader)

@@ -111,7 +111,7 @@ class Run:
         """Do what stays of a step in a dropped window: its random numbers, and moves of the scheduler and the EMA."""
         setup = self.setup
         if setup.dropout:
-            dropout_mask()
+            dropout_mask(setup.device)
         if not step.closes_window or step.work != "train":
             return
         cut_off = step.fault in RAISING or (setup.early_return and step.fault in BAD_LOSS)

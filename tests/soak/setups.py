@@ -49,6 +49,7 @@ class Setup:
     snapshot_every: int = option({100: 2, 3: 1})
     explain: bool = option({True: 3, False: 1})
     named: bool = flag(30)  # The guard is given the network, optimizers and scaler, instead of finding them.
+    device: str = option({"cpu": 1})  # Never drawn, and chosen on the command line.
 
     def changes(self):
         """The options that differ from the plainest set-up."""
@@ -78,7 +79,7 @@ def made_consistent(setup):
     if setup.accelerate:  # It has no scaler on a CPU, and learns of an epoch's end only from a loader that reads ahead.
         setup = setup.without("scaler", "short_window", "zero_network", "second_optimizer", "pauses")
         setup = replace(setup, zero_after=True)
-    if setup.optimizer not in FUSED:
+    if setup.optimizer not in FUSED or (setup.optimizer, setup.device) == ("adagrad", "cuda"):
         setup = setup.without("fused")
     if setup.compile != "none":
         setup = setup.without("checkpointing")

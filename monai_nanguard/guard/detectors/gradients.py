@@ -18,8 +18,8 @@ class Gradients:
     """The gradients that some parameters have now. Their norm is known once the probe has been read."""
 
     def __init__(self, parameters: Iterable[Tensor], probe: Probe) -> None:
-        self._parameters = list(parameters)
-        self._gradients = [gradient for parameter in self._parameters if (gradient := parameter.grad) is not None]
+        found = [(parameter, gradient) for parameter in parameters if (gradient := parameter.grad) is not None]
+        self._parameters, self._gradients = [pair[0] for pair in found], [pair[1] for pair in found]
         self._norms = probe.norms(self._gradients)
         self._scale = 1.0
 
@@ -28,8 +28,9 @@ class Gradients:
 
     def live(self) -> tuple[int, list[Tensor]]:
         """How many trained parameters have a gradient, and those in which it is not 0."""
-        owners = (parameter for parameter in self._parameters if parameter.grad is not None)
-        trained = [(p, norm) for p, norm in zip(owners, self._norms.values, strict=True) if p.requires_grad]
+        if all(self._norms.values):
+            return len(self._parameters), self._parameters
+        trained = [(p, norm) for p, norm in zip(self._parameters, self._norms.values, strict=True) if p.requires_grad]
         return len(trained), [parameter for parameter, norm in trained if norm]
 
     @torch.no_grad()
