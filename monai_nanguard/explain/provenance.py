@@ -26,6 +26,7 @@ _MASKERS = {"masked_fill", "full", "full_like", "new_full", "fill", "scalar_tens
 _MASKERS |= {"constant_pad_nd", "scatter", "threshold"}
 _POLES = {"log", "log2", "log10", "log1p", "xlogy", "logit", "div", "reciprocal", "rsqrt", "atanh", "lgamma"}
 _POLES |= {"digamma", "addcdiv", "linalg_inv_ex", "_linalg_slogdet", "logit_backward", "_ctc_loss"}
+_POLES |= {"erfinv", "special_ndtri", "polygamma"}
 _FACTORIZATIONS = ("linalg", "cholesky")
 _TINY_MAP, _FLAT_MAP = 16, 100.0  # Values in a channel, and one over their standard deviation.
 _UNWRITTEN = 0xFF  # In every float type these bytes are a NaN, of a pattern that arithmetic seldom makes.
