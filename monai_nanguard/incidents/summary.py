@@ -17,11 +17,12 @@ _MOST_GROUPS = 100
 _MOST_FILES = 1000
 _OVERFLOW_FILES = 20
 _DATA_CAUSES = {"bad_input", "blank_input"}
+_IN_BFLOAT16 = "Or train in bfloat16 with clip_grad_norm_, since no scaler then holds the huge gradients back."
 _FOR_OVERFLOWS = {
-    "blank_input": "Crop around the foreground, so that no input is blank, or train in bfloat16.",
+    "blank_input": f"Crop around the foreground, so that no input is blank. {_IN_BFLOAT16}",
     "empty_target": (
         "Keep these samples, since the model has to learn negatives. Where the loss divides by the number of "
-        "positives, divide by max(count, 1) instead of adding an epsilon. Or train in bfloat16."
+        f"positives, divide by max(count, 1) instead of adding an epsilon. {_IN_BFLOAT16}"
     ),
 }
 
