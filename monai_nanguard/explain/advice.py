@@ -129,11 +129,9 @@ def for_precision(facts: Facts, blame: Blame | None) -> str:
         return f"The input reaches {traits.largest:.3g}, and float16 ends at 65,504. {scale}, or use bfloat16."
     if blame is None or blame.dtype != torch.float16:
         return text
-    return (
-        f"{text} bfloat16 has the range too."
-        if blame.kind == "overflow"
-        else f"{text} An epsilon below 6e-8 is 0 in float16."
-    )
+    if blame.kind == "overflow":
+        return f"{text} bfloat16 has the range too."
+    return f"{text} An epsilon below 6e-8 is 0 in float16." if blame.kind == "singular" else text
 
 
 def _is_in_loss(origin: Origin, networks: Sequence[nn.Module]) -> bool:
@@ -171,8 +169,9 @@ def _for_singularity(blame: Blame) -> str | None:
 
 def for_transient(networks: Sequence[nn.Module]) -> str:
     text = (
-        "Look for state that a replay does not rewind (counters, other threads), for nondeterministic kernels "
-        "(torch.use_deterministic_algorithms) and, if it recurs on one device, for a hardware fault."
+        "Look for state that a replay does not rewind: keep a counter in a buffer, and draw from a global random "
+        "generator. Then look at other threads, at nondeterministic kernels (torch.use_deterministic_algorithms) and, "
+        "if it recurs on one device, for a hardware fault."
     )
     if any(torch_compat.is_compiled(module) for network in networks for module in network.modules()):
         text += " Replays run uncompiled, so try without torch.compile too."

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
 
 from monai_nanguard import StepGuard, TrainingStopped
 
+HALF = torch.float16
 mse = nn.functional.mse_loss
 
 
@@ -66,3 +67,23 @@ class Task:
                 step(batch)
         clean = self.prepare(cases(size=self.size)[0])
         return guard, mse(net.eval()(clean["image"]).float(), clean["label"]).item()
+
+
+def advice_for(task, cause, words):
+    incident = replace(task, epochs=min(task.epochs, 4)).train()[0].incidents[0]
+    assert incident.cause == cause and words in incident.advice, str(incident)
+    return incident.advice
+
+
+def assert_learns(task, actions=()):
+    guard, error = task.train()
+    assert {incident.action for incident in guard.incidents} == set(actions), str(guard.incidents[0])
+    assert error < 0.03
+
+
+def set_to(key, value, where=(1, 0, 0, 0)):
+    return lambda batch: batch[key].__setitem__(where, value)
+
+
+def by_spread(x, eps=0.0):
+    return x + 0 * x / (x.std((2, 3), keepdim=True) + eps)

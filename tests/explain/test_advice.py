@@ -2,9 +2,13 @@
 
 import re
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise, takewhile
 
+import numpy as np
 import pytest
 import torch
+from ignite.engine import Engine
 from monai import transforms as mt
 from monai.data import DataLoader, Dataset, list_data_collate
 from monai.losses import DiceLoss
@@ -12,31 +16,22 @@ from torch import nn
 from torch.distributions import Normal
 from torch.optim import SGD, Adam
 
-from monai_nanguard import CheckVolumed, FillNonFinited, GuardedDataset, StepGuard, trace_transforms
+from monai_nanguard import (
+    CheckVolumed,
+    FillNonFinite,
+    FillNonFinited,
+    GuardedDataset,
+    NanGuard,
+    StepGuard,
+    trace_transforms,
+)
 from monai_nanguard.explain import advice
 from tests.cli.command import runner
 from tests.explain.faults import Apply
-from tests.explain.task import Task, cases, mse, small_net
-from tests.support import INF, NAN
+from tests.explain.task import HALF, Task, advice_for, assert_learns, by_spread, cases, mse, set_to, small_net
+from tests.support import INF, NAN, make_step, warnings_in
 
 F = nn.functional
-HALF = torch.float16
-
-
-def advice_for(task, cause, words):
-    incident = replace(task, epochs=min(task.epochs, 4)).train()[0].incidents[0]
-    assert incident.cause == cause and words in incident.advice, str(incident)
-    return incident.advice
-
-
-def assert_learns(task, actions=()):
-    guard, error = task.train()
-    assert {incident.action for incident in guard.incidents} == set(actions), str(guard.incidents[0])
-    assert error < 0.03
-
-
-def set_to(key, value, where=(1, 0, 0, 0)):
-    return lambda batch: batch[key].__setitem__(where, value)
 
 
 def without_the_case(batch):
@@ -101,6 +96,7 @@ TERMS = {
         "smooth_nr and smooth_dr",
         lambda p, z: dice(z, smooth_nr=1e-5, smooth_dr=1e-5),
     ),
+    "any other": (lambda p, z: (z + 1).erfinv(), "with an epsilon", lambda p, z: (z + 1 - 1e-4).erfinv()),
     "a constant Inf": (lambda p, z: z * torch.tensor([INF]), "by a finite value", lambda p, z: z * torch.tensor([1.0])),
     "a singular matrix": (
         lambda p, z: torch.linalg.cholesky(gram(z)),
@@ -133,12 +129,25 @@ class InFloat32(nn.Sequential):
             return super().forward(x.float())
 
 
-def by_spread(x, eps=0.0):
-    return x + 0 * x / (x.std((2, 3), keepdim=True) + eps)
-
-
 def through_a_large_number(x):
     return x * 1e3 * 1e3 / 1e3 / 1e3
+
+
+def through_an_epsilon(x):
+    return x + x * 0 / (x * 0 + 1e-8)
+
+
+def in_numpy(x):
+    """0, or NaN in float16, from an overflow that no torch operator sees."""
+    values = x.detach().float().numpy().astype("float16" if x.dtype == HALF else "float32")
+    with np.errstate(all="ignore"):
+        return float(0 * (values * 1e3 * 1e3).max())
+
+
+def checked_in_numpy(x):
+    if np.isnan(in_numpy(x)):
+        raise ValueError("The features hold NaN.")
+    return x
 
 
 def when_odd(label, value):
@@ -173,7 +182,9 @@ mark = set_to("label", 0.0, (0, 0, 0, 0))
 clip = mt.ScaleIntensityRanged("image", -1, 2, -1, 2, clip=True)
 blank = Task(network=lambda: nn.Sequential(Apply(by_spread), small_net()), spoil=set_to("image", 0.0, 1))
 overflowing = Task(network=lambda: small_net(Apply(through_a_large_number)), autocast=HALF)
-root = plus(TERMS["sqrt"][0])
+in_half = Task(
+    network=lambda: nn.Sequential(Apply(torch.Tensor.half), small_net().half()), loss=lambda p, y: p.sum() * 0
+)
 
 # A task that fails, its cause, words of the advice, and the changes that the advice asks for.
 FIXES = {
@@ -208,12 +219,55 @@ FIXES = {
     ),
     "use bfloat16": (overflowing, "precision", "bfloat16 has the range", {"autocast": torch.bfloat16}),
     "keep the weights in float32": (
-        Task(
-            network=lambda: nn.Sequential(Apply(torch.Tensor.half), small_net().half()), loss=lambda p, y: p.sum() * 0
-        ),
+        in_half,
         "precision",
         "Keep the weights in float32 and use torch.autocast",
         {"network": small_net, "loss": mse, "autocast": HALF},
+    ),
+    "give half weights a larger eps": (
+        in_half,
+        "precision",
+        "use eps=1e-4",
+        {"loss": lambda p, y: mse(p.float(), y), "optimizer": lambda parameters: Adam(parameters, 0.02, eps=1e-4)},
+    ),
+    "make the weights bfloat16": (
+        in_half,
+        "precision",
+        "or bfloat16",
+        {
+            "network": lambda: nn.Sequential(Apply(torch.Tensor.bfloat16), small_net().bfloat16()),
+            "loss": lambda p, y: mse(p.float(), y),
+        },
+    ),
+    "keep an epsilon from rounding to 0": (
+        Task(network=lambda: small_net(Apply(through_an_epsilon)), autocast=HALF),
+        "precision",
+        "An epsilon below 6e-8 is 0",
+        {"network": lambda: small_net(InFloat32(Apply(through_an_epsilon)))},
+    ),
+    "use bfloat16 where no operator is at fault": (
+        Task(network=lambda: small_net(Apply(checked_in_numpy)), autocast=HALF),
+        "precision",
+        "Use bfloat16, or switch autocast off",
+        {"autocast": torch.bfloat16},
+    ),
+    "scale an input that makes float32 overflow": (
+        Task(prepare=lambda batch: {**batch, "image": batch["image"] * 1e12}, options={"explain": False}),
+        "divergence",
+        "Scale it first, for example with NormalizeIntensityd",
+        {"prepare": lambda batch: mt.NormalizeIntensityd("image")({**batch, "image": batch["image"] * 1e12})},
+    ),
+    "fill Inf with another transform": (
+        Task(spoil=set_to("image", INF), prepare=mt.SignalFillEmptyd("image")),
+        "bad_input",
+        "SignalFillEmptyd turns Inf into 3.4e38; FillNonFinited does not",
+        {"prepare": FillNonFinited("image")},
+    ),
+    "mask a huge label": (
+        Task(spoil=set_to("label", 1e30)),
+        "bad_input",
+        "leave it out of the loss",
+        {"loss": lambda p, y: mse(p[y < 1e29], y[y < 1e29])},
     ),
     "lower the learning rate": (
         Task(optimizer=lambda parameters: SGD(parameters, 1.5)),
@@ -295,9 +349,23 @@ def test_a_fix(name):
     assert_learns(replace(task, **changes))
 
 
+def test_an_epsilon_is_blamed_only_for_a_singularity():
+    task = Task(network=lambda: small_net(Apply(lambda x: x + in_numpy(x))), autocast=HALF)
+    assert "epsilon" not in advice_for(task, "precision", "Run module '1' in float32")
+
+
 def with_missing_labels(batch):
     missing = torch.rand(batch["label"].shape, generator=torch.Generator().manual_seed(0)) < 0.4
     return {**batch, "label": batch["label"].masked_fill(missing, NAN)} if "case_0_0" not in batch["name"] else batch
+
+
+def masked_as_in(text):
+    def loss(pred, label):
+        values = {"pred": pred, "label": label}
+        exec(re.search("`(known.+?)`", text)[1], values)
+        return mse(values["pred"], values["label"])
+
+    return loss
 
 
 def test_a_target_is_masked_and_never_filled():
@@ -307,13 +375,7 @@ def test_a_target_is_masked_and_never_filled():
     task = Task(loss=masked_too_late, prepare=with_missing_labels)
     text = advice_for(task, "bad_input", "Do not fill 'label'")
     assert "FillNonFinite" not in text
-
-    def as_advised(pred, label):
-        values = {"pred": pred, "label": label}
-        exec(re.search("`(known.+?)`", text)[1], values)
-        return mse(values["pred"], values["label"])
-
-    assert_learns(replace(task, loss=as_advised))
+    assert_learns(replace(task, loss=masked_as_in(text)))
     assert replace(task, prepare=lambda batch: FillNonFinited("label")(with_missing_labels(batch))).train()[1] > 1
 
 
@@ -388,6 +450,48 @@ def test_a_checkpoint_is_repaired(damage, tmp_path, monkeypatch, capsys):
     assert_learns(replace(task, before_step=at_step(1, load)))
 
 
+def test_a_new_optimizer_replaces_bad_moments():
+    def load(net, optimizer):
+        next(iter(optimizer.state.values()))["exp_avg_sq"].fill_(NAN)
+
+    def start_anew(net, optimizer):
+        load(net, optimizer)
+        optimizer.load_state_dict(Adam(net.parameters(), 0.02).state_dict())
+
+    advice_for(Task(before_step=at_step(5, load)), "corrupt_state", "start a new optimizer")
+    assert_learns(Task(before_step=at_step(5, start_anew)))
+
+
+@pytest.mark.parametrize("step", [1, 5])
+def test_the_newest_sound_checkpoint_is_loaded(step, tmp_path, monkeypatch, capsys):
+    files = [tmp_path / f"{epoch}.pt" for epoch in range(2)]
+    for epoch, net in enumerate([small_net(), unset_bias()]):
+        torch.save({"epoch": epoch, "net": net.state_dict()}, files[epoch])
+
+    def loading(file):
+        return Task(before_step=at_step(step, lambda net, _: net.load_state_dict(torch.load(file)["net"])))
+
+    advice_for(loading(files[1]), "corrupt_state", "`nanguard checkpoint FILE...` names the newest sound one")
+    printed = runner(monkeypatch, capsys)("checkpoint", *files).out
+    assert_learns(loading(re.search(r"Newest sound checkpoint: (.+\.pt)", printed)[1]))
+
+
+def test_an_image_in_a_tuple_is_filled():
+    spoil, net, guard, batch = set_to("image", NAN), small_net(), StepGuard(), cases()[0]
+    spoil(batch)
+    guard(lambda batch: mse(net(batch[0]), batch[1]))((batch["image"], batch["label"]))
+    assert "put FillNonFinite() right after loading" in guard.incidents[0].advice
+    assert_learns(Task(spoil=spoil, prepare=lambda batch: {**batch, "image": FillNonFinite()(batch["image"])}))
+
+
+def test_a_target_under_an_unusual_key_is_masked():
+    net, guard, batch = small_net(), StepGuard(), with_missing_labels(cases()[1])
+    guard(lambda batch: mse(net(batch["ct"]), batch["dose"]))({"dose": batch["label"], "ct": batch["image"]})
+    text = guard.incidents[0].advice
+    assert "If 'dose' is a target or a weight and no image, do not fill" in text
+    assert_learns(Task(loss=masked_as_in(text), prepare=with_missing_labels))
+
+
 def test_group_normalization_replaces_batch_norm_on_one_sample(caplog):
     def network(norm):
         layers = [layer for _ in range(16) for layer in (norm(), nn.Conv2d(4, 4, 1, bias=False))]
@@ -424,3 +528,83 @@ def test_nnunet_gets_advice_that_it_can_follow(spoil, cause, words):
     assert (incident.cause, incident.files) == (cause, ["case_7_1"]) and words in incident.advice
     assert not re.search("Fill|Loadimage|trace_transforms|Crop[A-Z]|Intensity[a-z]*d|GuardedDataset", incident.advice)
     assert_learns(replace(blank, spoil=spoil, prepare=without_the_case))
+
+
+@pytest.mark.parametrize(
+    ("scale", "rate", "words"),
+    [(1.0, 1.5, "the trainer's initial_lr, to a tenth"), (1e12, 0.15, "choose 'zscore' or 'CT' for its channel")],
+)
+def test_nnunet_is_told_where_to_set_its_rate_and_its_scaling(scale, rate, words):
+    torch.manual_seed(0)
+    net, guard = small_net(), StepGuard(finite_faults="ignore", policy="skip", explain=False)
+    step = make_step(net, SGD(net.parameters(), rate))
+    guarded = guard(lambda batch: step((batch["data"], batch["target"][0])))
+    for batch in takewhile(lambda _: not guard.incidents, cases() * 4):
+        guarded(as_nnunet({**batch, "image": batch["image"] * scale}))
+    assert guard.incidents[0].cause == "divergence" and words in guard.incidents[0].advice
+
+    def z_scored(batch):
+        image = batch["image"].double() * scale
+        return {**batch, "image": ((image - image.mean()) / image.std()).float()}
+
+    assert_learns(Task(optimizer=lambda parameters: SGD(parameters, 0.15), prepare=z_scored))
+
+
+def under_a_scaler(loss, batches, dtype=HALF):
+    """How many updates the scaler skipped, and the error on clean data. In bfloat16 it clips the gradients."""
+    torch.manual_seed(0)
+    net, scales = small_net(), []
+    optimizer = Adam(net.parameters(), 0.02)
+    scaler = torch.amp.GradScaler("cpu", 256.0, growth_interval=12, enabled=dtype == HALF)
+
+    def step(engine, batch):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", dtype):
+            pred = net(batch["image"])
+        scaler.scale(value := loss(pred.float(), batch)).backward()
+        if dtype != HALF:
+            nn.utils.clip_grad_norm_(net.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+        scales.append(scaler.get_scale())
+        return value.item()
+
+    trainer = Engine(step)
+    guard = NanGuard(finite_faults="ignore").attach(trainer)
+    trainer.run(batches, max_epochs=8)
+    assert not guard.incidents
+    return sum(after < before for before, after in pairwise(scales)), mse(net(cases()[0]["image"]), cases()[0]["label"])
+
+
+def by_contrast(pred, batch):
+    return ((pred - batch["label"]).square() / (batch["image"].std((2, 3), keepdim=True) + 1e-7)).mean()
+
+
+def by_positives(pred, batch, divisor=lambda count: count + 1e-7):
+    """The label is 1 in the box, and the network is to predict 5 more."""
+    return ((pred - 5 - batch["label"]).square().sum((2, 3)) / divisor(batch["label"].sum((2, 3)))).mean()
+
+
+@pytest.mark.parametrize("fix", ["Crop around the foreground", "bfloat16 with clip_grad_norm_"])
+def test_overflows_on_blank_inputs(fix, caplog):
+    batches = cases()
+    batches[7]["image"][1] = 0
+    assert under_a_scaler(by_contrast, batches)[0] == 8
+    assert any("blank inputs" in text and "case_7_1" in text and fix in text for text in warnings_in(caplog))
+    as_advised = (batches, torch.bfloat16) if "bfloat16" in fix else (cases(),)
+    skipped, error = under_a_scaler(by_contrast, *as_advised)
+    assert skipped <= 1 and error < 0.03
+
+
+@pytest.mark.parametrize("fix", ["max(count, 1)", "bfloat16 with clip_grad_norm_"])
+def test_overflows_on_empty_targets(fix, caplog):
+    batches = [{**batch, "label": batch["label"] - 5} for batch in cases()]
+    batches[7]["image"][1] -= batches[7]["label"][1]
+    batches[7]["label"][1] = 0
+    assert under_a_scaler(by_positives, batches)[0] == 8
+    assert any("empty targets" in text and "case_7_1" in text and fix in text for text in warnings_in(caplog))
+    if "bfloat16" in fix:
+        skipped, error = under_a_scaler(by_positives, batches, torch.bfloat16)
+    else:
+        skipped, error = under_a_scaler(partial(by_positives, divisor=lambda count: count.clamp_min(1)), batches)
+    assert skipped <= 1 and error < 0.03
