@@ -19,6 +19,7 @@ Range = tuple[float, float]
 
 MOST_CHANNELS = 16  # More are a time series, or the directions of a diffusion scan.
 _MOST_CLASSES = 2048
+_HIGHEST_SEARCHED = 16
 _MOST_COORDINATES = 6
 _ROUNDING = 1e-3
 
@@ -98,15 +99,16 @@ def summarize(volume: Volume, member: Member, case: int) -> Summary:
     ranges = tuple(ends for ends, _ in measured)
     known = [end for ends in ranges if ends for end in ends]
     blank = tuple(index for index, (ends, finite) in enumerate(measured) if finite and ends and ends[0] == ends[1])
+    whole = (min(known), max(known)) if known else None
     return summary._replace(
         finite=all(finite for _, finite in measured),
-        range=(min(known), max(known)) if known else None,
+        range=whole,
         channels=ranges if 1 < len(ranges) <= MOST_CHANNELS else (),
         channel_count=len(ranges),
         blank_channels=() if axis is None else blank,
         colour=volume.colour or (not volume.axes and array.ndim == 3),
         modality=volume.modality,
-        values=label_values(array) if label and not summary.is_table else None,
+        values=label_values(array, whole) if label and not summary.is_table else None,
     )
 
 
@@ -131,8 +133,14 @@ def _measure(array: np.ndarray) -> tuple[Range | None, bool]:
     return finite_range(array), False
 
 
-def label_values(array: np.ndarray) -> Values:
-    """The finite values of a label. It has long runs of one value, so only the start of each run is sorted."""
+def label_values(array: np.ndarray, ends: Range | None = None) -> Values:
+    """The finite values of a label. It has long runs of one value, so only the start of each run is sorted.
+
+    Where its range, `ends`, leaves only a few integers open, it is faster to search for each until it is found.
+    """
+    if ends and array.dtype.kind in "iu" and ends[0] >= -1 and ends[1] <= _HIGHEST_SEARCHED:
+        possible = range(int(ends[0]), int(ends[1]) + 1)
+        return Values(tuple(n for n in possible if n in ends or any((block == n).any() for block in blocks(array))))
     found: set[float] = set()
     for block in blocks(array):
         flat = block.real.ravel()

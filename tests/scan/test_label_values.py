@@ -105,3 +105,11 @@ def test_one_voxel_of_a_large_label_is_seen():
     array = np.zeros((80, 80, 80), "u1")
     array[-1, -1, -1], array.flat[1 << 17] = 9, 5
     assert label_values(array).classes == (0, 5, 9)
+
+
+@pytest.mark.parametrize("classes", [(0,), (0, 1), (-1, 0, 3), (2, 4, 5, 16), (0, 7, 100)])
+@pytest.mark.parametrize("dtype", ["int8", ">i2", "float32"])
+def test_a_known_range_gives_the_same_classes(classes, dtype):
+    array = np.full((100, 100, 30), classes[0], dtype, order="F")
+    array[-1, -1, -len(classes) :] = classes
+    assert label_values(array, (float(classes[0]), float(classes[-1]))) == (classes, None)
