@@ -26,8 +26,8 @@ from monai_nanguard.tensors.memory import bare, can_be_non_finite, has_torch_ker
 from monai_nanguard.tensors.nests import checked_leaves, leaves, spell
 
 _WRITERS = ("SaveImage", "SaveClassificationd")
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _MOST_NAMED = 16
+_MOST_WAITING = 64
 
 # Of nested checks, such as a GuardedInferer's inside an evaluator's, only the innermost looks.
 active_check: ContextVar[PredictionCheck | None] = ContextVar("active_check", default=None)
@@ -76,7 +76,7 @@ def kinds_in_input(batch: Batch) -> str:
 
 
 class PredictionCheck:
-    """Checks the predictions of one step. However many windows there are, it keeps one number for each network.
+    """Checks the predictions of one step. However many windows there are, it keeps only a few numbers.
 
     A prediction is bad if it holds NaN or +Inf, or nothing but -Inf. Some -Inf is how logits are masked, unless it is
     in a loss or a vector, or the input holds Inf.
@@ -92,6 +92,7 @@ class PredictionCheck:
         self.network_failed = self.input_was_finite = False
         self.bad_values: list[Any] = []
         self._peaks: dict[tuple[str, torch.device], Tensor] = {}
+        self._waiting: list[tuple[str, Tensor]] = []
         self._outputs: list[tuple[str, Tensor]] = []
         self._seen: dict[int, ref[Tensor]] = {}
         self._bad_outputs: dict[str, str] = {}
@@ -124,13 +125,19 @@ class PredictionCheck:
 
         def call(*args: Any, **kwargs: Any) -> Any:
             output = network(*args, **kwargs)
-            with torch_compat.without_subclasses():
-                is_dense = isinstance(output, Tensor) and output.layout is torch.strided and not output.is_nested
-                if is_routine and is_dense and output.dtype in _FLOATS and output.numel() and not output.is_meta:
-                    self._keep_highest(name, output.detach().amax())  # A slice takes so little time that this counts.
-                    self._calls += 1
-                    return output
-            self._after_call(network, (args, kwargs), output, None)
+            # A slice takes little time and leaves the caches cold, so all but its one reduction is put off.
+            try:
+                with torch_compat.without_subclasses():
+                    peak = Tensor.amax(output) if is_routine else None
+            except Exception:  # It is no dense, real tensor with values.
+                peak = None
+            if peak is None:
+                self._after_call(network, (args, kwargs), output, None)
+                return output
+            self._calls += 1
+            self._waiting.append((name, peak))
+            if len(self._waiting) >= _MOST_WAITING:
+                self._take_in_waiting()
             return output
 
         return call
@@ -196,6 +203,12 @@ class PredictionCheck:
         before = self._peaks.get((name, peak.device))
         self._peaks[name, peak.device] = peak if before is None else torch.maximum(before, peak)
 
+    def _take_in_waiting(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for name, peak in waiting:
+            if peak.is_floating_point() and not peak.is_meta:
+                self._keep_highest(name, peak.detach())
+
     def _write(self, write: Callable[..., Any], writer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self.plan.replayed_calls is None and not self.is_bad():
             return write(writer, *args, **kwargs)
@@ -226,6 +239,7 @@ class PredictionCheck:
 
     def _read(self, is_last: bool) -> bool:
         """Returns `network_failed`. One window may be all -Inf, so only the last read takes that for a fault."""
+        self._take_in_waiting()
         probe, outputs, self._outputs = Probe(), self._outputs, []
         queued = [(self._bad_outputs, name, probe.copy(peak)) for name, peak in outputs]
         queued += [(self._bad_networks, name, probe.copy(peak)) for (name, _), peak in self._peaks.items()]

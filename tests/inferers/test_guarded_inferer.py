@@ -126,3 +126,37 @@ def test_as_a_target_on_an_unguarded_engine_it_ends_the_run_before_the_mask(tmp_
 def test_anything_but_an_inferer_is_refused(given):
     with pytest.raises(TypeError, match="wraps an inferer"):
         GuardedInferer(given)
+
+
+class Converts(nn.Conv3d):
+    def forward(self, x):
+        return self.convert(super().forward(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        torch.Tensor.to_sparse,
+        torch.Tensor.cfloat,
+        lambda x: [x, x[:0]],
+        lambda x: torch.nested.nested_tensor(list(x), layout=torch.jagged),
+    ],
+)
+def test_any_kind_of_output_of_a_known_network_is_checked(convert):
+    net = Converts(1, 2, 1)
+    net.convert = convert
+    for _ in range(2):
+        GuardedInferer()(volume().as_tensor(), net)
+    with pytest.raises(BadVolumeError):
+        GuardedInferer()(volume(NAN).as_tensor(), net)
+
+
+@pytest.mark.parametrize("place", [0, 7])
+def test_one_bad_patch_among_hundreds_is_seen_behind_an_argmax(place):
+    inferer = GuardedInferer(PatchInferer(SlidingWindowSplitter(1), postprocessing=argmax))
+    net, image = squares(), volume()
+    inferer(image, net)
+    image.as_tensor()[..., place, 3, 3] = 1e30
+    with pytest.raises(BadVolumeError, match="Inf in the output of Squares"):
+        inferer(image, net)
