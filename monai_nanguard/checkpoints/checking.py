@@ -17,9 +17,10 @@ from monai_nanguard.tensors import values
 Kind = Literal["weight", "running statistic", "optimizer state", "mask", "score"]
 
 RUNNING_STATISTICS = ("running_mean", "running_var")
-_COUNTERS = ("global_step", "iteration", "current_epoch", "epoch")
+_COUNTERS = ("global_step", "iteration", "current_epoch", "epoch", "step", "iter")
 _METRIC_WORDS = {"score", "scores", "metric", "metrics", "loss", "losses", "dice", "hausdorff", "history", "logging"}
 _SCALAR_WORDS = _METRIC_WORDS | {"best", "worst", "min", "max", "callbacks", "loops"}
+_SCALAR_WORDS |= {"lowest", "highest", "val", "valid", "validation"}
 
 
 class DamagedCheckpoint(Exception):
@@ -132,7 +133,7 @@ def _is_score(tensor: StoredTensor, has_nan: bool) -> bool:
 
 
 def _words(name: str) -> set[str]:
-    return set(re.findall("[a-z]+", name.lower()))
+    return {word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)}
 
 
 def _is_mask(tensor: StoredTensor, stream: IO[bytes]) -> bool:

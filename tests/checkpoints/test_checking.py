@@ -201,3 +201,16 @@ def test_not_even_one_large_tensor_is_held_whole(nanguard, is_zip):
     assert not torch.load("copy.pt")["state"][0]["exp_avg"].any()
     for file in Path().glob("*.pt"):
         file.unlink()
+
+
+@pytest.mark.parametrize("name", ["bestLoss", "lowest_error", "highestAUC", "val_hd95", "valid_acc"])
+def test_a_score_is_known_however_it_is_spelled(name):
+    assert found({"model": make_net().state_dict(), name: torch.tensor(INF)}) == {name: ("score", 0, 1)}
+
+
+@pytest.mark.parametrize("counter", ["step", "iter"])
+def test_a_plain_loops_counter_outranks_the_time_of_a_copy(nanguard, counter):
+    for number in (10, 9):
+        torch.save({"model": make_net().state_dict(), counter: number}, f"{number}.pt")
+    os.utime("10.pt", (1, 1))
+    assert nanguard("checkpoint", "9.pt", "10.pt").out.endswith(f"checkpoint: 10.pt ({counter} 10)\n")
