@@ -37,7 +37,7 @@ class GuardedInferer(Inferer):
     """Wraps any inferer, and raises rather than return a prediction that is, or was made from, NaN or Inf.
 
     It checks the result and every call of the network, and returns a healthy result untouched. Some -Inf among logits
-    is taken for a mask. Public attributes of the inferer can be read through this one.
+    is taken for a mask. Public attributes of the inferer can be read and set through this one.
 
     Args:
         inferer: Such as a `SlidingWindowInferer`, `PatchInferer` or `SliceInferer`. By default a `SimpleInferer`.
@@ -65,6 +65,13 @@ class GuardedInferer(Inferer):
         if name.startswith("_") or name == "inferer":
             raise AttributeError(f"'GuardedInferer' object has no attribute {name!r}")
         return getattr(self.inferer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_own = name.startswith("_") or name in ("inferer", "retry_float32")
+        if not is_own and hasattr(vars(self).get("inferer"), name):
+            setattr(self.inferer, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def __call__(self, inputs: Any, network: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The inferer's result for `inputs` and `network`. Further arguments are passed on to it."""

@@ -160,3 +160,10 @@ def test_one_bad_patch_among_hundreds_is_seen_behind_an_argmax(place):
     image.as_tensor()[..., place, 3, 3] = 1e30
     with pytest.raises(BadVolumeError, match="Inf in the output of Squares"):
         inferer(image, net)
+
+
+def test_setting_an_attribute_of_the_inferer_reaches_it():
+    inferer = GuardedInferer(SlidingWindowInferer(4))
+    inferer.roi_size, inferer.retry_float32, inferer.note = 8, False, "kept here"
+    assert inferer.roi_size == inferer.inferer.roi_size == 8
+    assert not inferer.retry_float32 and not hasattr(inferer.inferer, "note")
