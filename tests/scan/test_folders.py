@@ -105,3 +105,11 @@ def test_channel_names_that_are_no_collection_count_as_one_channel(tmp_path, cha
     nifti(tmp_path / "labelsTr/a.nii")
     (tmp_path / "dataset.json").write_text(f'{{"file_ending": ".nii", "channel_names": {channels}}}')
     assert scan_dataset(tmp_path, workers=0).findings == ()
+
+
+def test_nnunet_takes_no_channel_that_it_does_not_declare(tmp_path):
+    (tmp_path / "dataset.json").write_text(json.dumps({"channel_names": {"0": "CT"}, "file_ending": ".nii"}))
+    for name in ("imagesTr/a_0000", "imagesTr/a_0001", "labelsTr/a", "imagesTr/b_0000", "labelsTr/b"):
+        nifti(tmp_path / f"{name}.nii")
+    result = scan_dataset(tmp_path, workers=0)
+    assert found(result) == [("a_0001.nii", "mismatch", "error")] and result.cases == 2

@@ -116,3 +116,14 @@ def test_a_list_that_cannot_be_understood_says_why(data, name, content, words):
     (data / name).write_text(content)
     with pytest.raises(NanGuardError, match=words):
         scan_dataset(data / name)
+
+
+@pytest.mark.parametrize("name", ["scans/._2.nii", "p7"])
+def test_no_name_in_a_column_of_files_is_passed_over(data, name):
+    (data / "scans/._2.nii").write_bytes(b"\0\5\26\7" + bytes(400))
+    nifti(data / "drawn/2.nii", np.ones(SHAPE, np.uint8))
+    rows = [{"image": image, "label": "drawn/2.nii"} for image in ("scans/2.nii", "scans/2.nii", name)]
+    (data / "list.json").write_text(json.dumps(rows))
+    for source in (data / "list.json", rows):
+        (error,) = scan_dataset(source, data_root=data, workers=0).errors
+        assert (error.file, error.kind) == (str(data / name), "unreadable")

@@ -282,3 +282,12 @@ def test_values_beyond_float32_are_inf_unless_the_pipeline_loads_in_float64(tmp_
     assert finding.kind == "inf" and "values of up to 2e+300 to float32" in finding.message
     wide = [T.LoadImaged(KEYS, dtype=np.float64), T.Lambdad("image", lambda image: image / 1e300)]
     assert scan_dataset(items, transform=wide, workers=0).findings == ()
+
+
+@pytest.mark.parametrize(("mode", "severities"), [("bilinear", ["warning"]), ("nearest", [])])
+def test_resampling_that_blends_declared_classes_is_a_warning(tmp_path, mode, severities):
+    (tmp_path / "dataset.json").write_text('{"labels": {"0": "background", "1": "liver"}}')
+    case(tmp_path, "a")
+    findings = scan(tmp_path, T.Spacingd(KEYS, (1.3, 1.3, 1.3), mode=("bilinear", mode))).findings
+    assert [finding.severity for finding in findings] == severities
+    assert all("preprocessing" in finding.message and 'mode="nearest"' in finding.advice for finding in findings)

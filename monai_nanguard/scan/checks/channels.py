@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from monai_nanguard.incidents.records import some
 from monai_nanguard.scan.cases import Case
+from monai_nanguard.scan.formats import split_suffix
 from monai_nanguard.scan.output import counted, sentence
 from monai_nanguard.scan.result import Finding
 from monai_nanguard.scan.summaries import MOST_CHANNELS, Group, Summary
 
 _BLANK = "A modality is missing from this image. Export it again, unless the network is meant to cope without it."
 _COUNT = "Convert it to the others' channels: a network takes one number of them, and so does a batch."
+_UNDECLARED = "Remove the file, or declare its channel and give it to every case."
 _FEWEST_IMAGES = 4
+
+
+def check_case(case: Case, summaries: Sequence[Summary]) -> Iterator[Finding]:
+    """nnU-Net takes each file that it finds for a case as a channel, whether it is declared or not."""
+    if case.task and (count := len(case.task.channels)):
+        found = (member for member in case.members if (member.origin, member.key) == ("found", "image"))
+        for member in [member for member in found if re.search(r"_\d{4}$", split_suffix(member.path)[0])][count:]:
+            message = f"It is a further channel, but {case.task.file} declares only {count}."
+            yield Finding(member.path, "mismatch", "error", message, _UNDECLARED, member.key)
 
 
 def check_dataset(cases: Sequence[Case], groups: Sequence[Group]) -> Iterator[Finding]:

@@ -75,6 +75,9 @@ def _check(label: Summary, task: Task | None, peers: _Peers) -> Finding | None:
     if task and declared and label.values.classes is None:
         message = f"It holds thousands of values, as an image does, but {task.file} declares only {_spell(declared)}."
         return _finding(label, "error", message, "Check that the list does not name an image as the label.")
+    if declared and label.final_values and (blend := label.final_values.fraction) is not None:
+        message = f"The preprocessing turns its whole classes into fractions such as {blend:.7g}."
+        return Finding(label.file, "label_values", "warning", message, _FRACTIONS, label.member.key)
     if own == {255} and not declared and not peers.ignores_255:
         return _finding(label, "warning", "It is a mask of 0 and 255, where losses expect 0 and 1.", _255, own)
     unique = {value for value in own if peers.cases_with[value] == 1}

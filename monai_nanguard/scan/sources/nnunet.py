@@ -33,9 +33,13 @@ def raw_cases(folder: str, ending: str, channels: int) -> list[Case]:
     if not any(channel for _, channel in found):
         return []
     cases = []
+    declared, present = (
+        {f"{number:04}" for number in range(channels or 1)},
+        {channel for _, channel in found if channel},
+    )
     for name in sorted({name for name, _ in found}):
         members = []
-        for channel in (f"{number:04}" for number in range(channels or 1)):
+        for channel in sorted(declared | {channel for channel in present if (name, channel) in found}):
             expected = str(Path(folder, "imagesTr", f"{name}_{channel}{ending}"))
             members.append(Member(found.get((name, channel), expected), False, "image"))
         members.append(Member(found.get((name, ""), str(Path(folder, "labelsTr", name + ending))), True, "label"))

@@ -95,6 +95,14 @@ def _file_keys(rows: Sequence[Row], base: str) -> dict[Any, bool]:
     return {key: bare for key, bare in keys.items() if key not in absent} or keys
 
 
+def _holds_only_files(key: Any, rows: Sequence[Row]) -> bool:
+    """Whether most cells of this column of images or labels name a file, so that the loader gets the others too."""
+    if not isinstance(key, str) or _descriptive(key) or not (key_is_image(key) or key_is_label(key)):
+        return False
+    are_files = [bool(format_by_name(text)) for row in rows for text in cell_texts(row.get(key))]
+    return 2 * sum(are_files) > len(are_files)
+
+
 def _descriptive(key: Any) -> bool:
     return not _DESCRIPTIVE.isdisjoint(words(str(key)))
 
@@ -111,12 +119,14 @@ def cases_of_rows(rows: Sequence[Row], base: str = "") -> list[Case]:
         base: The folder that relative paths start from.
     """
     keys = _file_keys(rows, base)
+    strict = [key for key in keys if _holds_only_files(key, rows)]
     cases = []
     for row in rows:
         members = []
+        is_case = any(format_by_name(text) for key in keys for text in cell_texts(row.get(key)))  # And no footer.
         for key, bare in keys.items():
             for text in cell_texts(row.get(key)):
-                if (bare or _looks_like_path([text])) and not split_suffix(text)[0].startswith("._"):
+                if bare or _looks_like_path([text]) or (is_case and key in strict):
                     members += [_member(path, key) for path in _files(text, base)]
         label_keys = {member.key for member in members if member.label}
         unsure = any(not member.label and not key_is_image(member.key or "image") for member in members)
