@@ -5,16 +5,17 @@ from __future__ import annotations
 import errno
 import traceback
 import zlib
+from bisect import bisect_right
 from collections.abc import Mapping
 from typing import Any
 
-from monai.data import ImageReader
+from monai.data import ArrayDataset, CacheDataset, Dataset, ImageDataset, ImageReader, PersistentDataset, ZipDataset
 from monai.transforms import LoadImage
 from monai.utils import OptionalImportError, ensure_tuple
 from nibabel.filebasedimages import FileBasedImage, ImageFileError
 from nibabel.spatialimages import HeaderDataError
 from torch import OutOfMemoryError
-from torch.utils.data import Subset
+from torch.utils.data import ConcatDataset, Subset
 
 from monai_nanguard.errors import BadVolumeError
 from monai_nanguard.logs import printable
@@ -24,6 +25,8 @@ from monai_nanguard.transforms.volumes import path_in
 _READ_ERRORS = (OSError, EOFError, zlib.error, ImageFileError, HeaderDataError)
 _MACHINE_ERRORS = (MemoryError, OutOfMemoryError, ImportError, OptionalImportError)
 _MACHINE_CODES = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
+_IN_LISTED_ORDER = {Dataset, CacheDataset, PersistentDataset, ImageDataset, ArrayDataset, ZipDataset}
+_IN_LISTED_ORDER |= {Subset, ConcatDataset}
 
 
 def reason_for(error: BaseException, case: str) -> str | None:
@@ -84,11 +87,23 @@ def _path_of(value: Any) -> str:
 
 def case_name(dataset: Any, index: int) -> str:
     """The first path in the case's entry of a MONAI dataset's list, or else its index."""
+    return listed_path(dataset, index, only_if_sure=False) or f"case {index}"
+
+
+def listed_path(dataset: Any, index: int, only_if_sure: bool = True) -> str:
+    """That path, or "". It is sure in the datasets that are known to make each sample from the entry of its index."""
+    if only_if_sure and type(dataset) not in _IN_LISTED_ORDER:
+        return ""
     if isinstance(dataset, Subset):
-        return case_name(dataset.dataset, dataset.indices[index])
-    data = getattr(dataset, "data", None)
+        return listed_path(dataset.dataset, dataset.indices[index], only_if_sure)
+    if isinstance(dataset, ConcatDataset):
+        part = bisect_right(dataset.cumulative_sizes, index)
+        return listed_path(dataset.datasets[part], index - [0, *dataset.cumulative_sizes][part], only_if_sure)
+    if isinstance(dataset, ArrayDataset | ZipDataset):
+        return listed_path(dataset.data[0] if isinstance(dataset, ZipDataset) else dataset.dataset, index, only_if_sure)
+    data = dataset.image_files if isinstance(dataset, ImageDataset) else getattr(dataset, "data", None)
     if hasattr(data, "data") and not hasattr(data, "shape"):  # A dataset of a dataset.
-        return case_name(data, index)
+        return listed_path(data, index, only_if_sure)
     entry = data[index] if isinstance(data, list | tuple) and index < len(data) else None
     candidates = [entry.get("image"), *entry.values()] if isinstance(entry, Mapping) else [entry]
-    return next(filter(None, map(path_in, candidates)), f"case {index}")
+    return next(filter(None, map(path_in, candidates)), "")

@@ -6,6 +6,7 @@ and in this process, where the error still has its traceback.
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections import deque
 from collections.abc import Iterator
@@ -13,11 +14,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.weak import WeakIdKeyDictionary
 
 from monai_nanguard import torch_compat
 from monai_nanguard.errors import BadVolumeError
 from monai_nanguard.patching import Undo, patched, set_until
+from monai_nanguard.tensors.nests import leaves
+
+# The dataset and the indices of each batch, by its first tensor. Not by its turn, since callers may load ahead.
+_sources = WeakIdKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,27 @@ def survive_damaged_cases(undo: list[Undo], loader: Any) -> None:
         return
     if not isinstance(loader.dataset, IterableDataset) and getattr(loader, "in_order", True):
         set_until(undo, loader, torch_compat.MAKE_ITERATOR, partial(_SurvivingIterator, loader))
+
+
+def listed_paths(batch: Any) -> list[str]:
+    """What the dataset lists for each case of a batch from such a loader. A cache may have lost the samples' own."""
+    first = _first_tensor(batch)
+    if first is None or first not in _sources or "monai" not in sys.modules:
+        return []
+    from monai_nanguard.data.failures import listed_path  # Here, since importing MONAI takes seconds.
+
+    dataset, indices = _sources[first]
+    return [listed_path(dataset, index) if hasattr(index, "__index__") else "" for index in indices]
+
+
+def _first_tensor(batch: Any) -> Tensor | None:
+    return next((leaf for _, leaf in leaves(batch) if isinstance(leaf, Tensor)), None)
+
+
+def _note_source(loader: Any, indices: Any, batch: Any) -> None:
+    keeps_order = getattr(loader.collate_fn, "__module__", "").startswith(("torch.", "monai."))
+    if loader.batch_sampler is not None and keeps_order and (first := _first_tensor(batch)) is not None:
+        _sources[first] = loader.dataset, indices
 
 
 class _RecordedSampler:
@@ -89,16 +117,19 @@ class _SurvivingIterator:
         return self
 
     def __next__(self) -> Any:
-        waiting = self._sampler.waiting
+        waiting, loader = self._sampler.waiting, self._loader()
         try:
-            return next(self._iterator)
+            batch = next(self._iterator)
         except StopIteration:
             raise
         except Exception as error:
-            loader = self._loader()
             if not waiting or loader is None or torch_compat.MAKE_ITERATOR not in vars(loader):
                 raise
             return _load_one_by_one(loader, waiting[0], error)
+        else:
+            if waiting and loader is not None:
+                _note_source(loader, waiting[0], batch)
+            return batch
         finally:
             if waiting:
                 waiting.popleft()
@@ -121,4 +152,5 @@ def _load_one_by_one(loader: Any, indices: Any, error: Exception) -> Any:
     if not unloaded and reason_for(error, "") is None and BadVolumeError.__name__ not in str(error):
         raise error
     batch = loader.collate_fn(list(samples.values()) if is_batched else samples[0]) if samples else None
+    _note_source(loader, [i for position, i in enumerate(indices) if position in samples] if is_batched else [], batch)
     return PartlyLoaded(batch, tuple(samples), tuple(unloaded)) if unloaded else batch

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from monai_nanguard import torch_compat
-from monai_nanguard.data.loading import PartlyLoaded, Unloaded
+from monai_nanguard.data.loading import PartlyLoaded, Unloaded, listed_paths
 from monai_nanguard.data.splitting import CannotSplit, select
 from monai_nanguard.errors import NanGuardError
 from monai_nanguard.explain.batch import Batch
@@ -109,6 +109,7 @@ class Evaluation:
         self.findings = Findings()
         self.check: PredictionCheck | None = None
         self._is_first_step = True
+        self._listed: dict[int, str] = {}  # By position in the loader's batch.
 
     def run_batch(self, batch: Any, try_batch: TryBatch, iteration: int, epoch: int) -> None:
         """Give the batch to `try_batch`, and after a bad result those parts of it that may still give a good one."""
@@ -126,6 +127,8 @@ class Evaluation:
         positions = positions if positions and len(positions) == size else range(size)
         attempt = try_batch(batch, positions)
         if attempt.result.is_bad:
+            paths = listed_paths(kept)
+            self._listed = dict(zip(positions, paths, strict=True)) if len(paths) == size else {}
             self._narrow_down(kept, positions, attempt, try_batch)
             self._guard.last_step_ok = False
 
@@ -229,8 +232,11 @@ class Evaluation:
         again = NoReplay.RANKS_WAIT if self.talks_to_ranks else again
         report = self._explainer.explain(attempt.result, again, self._context())
         known = (sample for sample in report.incident.samples if sample.index < len(positions))
-        samples = tuple(replace(sample, index=positions[sample.index]) for sample in known)
+        samples = tuple(self._sample(positions[sample.index], sample.name) for sample in known)
         return replace(report, incident=replace(report.incident, samples=samples))
+
+    def _sample(self, position: int, name: str | None) -> Sample:
+        return Sample(position, name or self._listed.get(position) or None)
 
     def _fatal(self, report: RankReport, is_damaged: object) -> RankReport:
         if not is_damaged or self.is_inference or self.leaves_out:
@@ -240,7 +246,7 @@ class Evaluation:
     def _leave_out(self, attempt: Attempt, positions: Sequence[int]) -> None:
         incident = self._explain(attempt, positions).incident
         names = Batch(attempt.result.batch, self._guard.options.name_key).names()
-        samples = tuple(map(Sample, positions, names or [None]))
+        samples = tuple(map(self._sample, positions, names or [None]))
         where = f" on rank {incident.rank}" if world_size() > 1 else ""
         cases = tuple(s.name or f"sample {s.index} of batch {incident.iteration}{where}" for s in samples)
         evidence = incident.evidence

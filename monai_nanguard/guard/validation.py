@@ -155,34 +155,37 @@ class Validations:
             gathered = ranks.gather((own, self._recorder.id))
             findings, self._recorder.id = [found for found, _ in gathered], gathered[0][1]
         # A DistributedSampler fills the last batches up with cases that another rank has too.
+        samples: Counter[str] = Counter()
         cases: Counter[str] = Counter()
         for found in findings:
-            cases |= Counter(name for entry in found.left_out for name in entry.cases)
+            lost = [(entry.incident.iteration, name) for entry in found.left_out for name in entry.cases]
+            samples |= Counter(name for _, name in lost)
+            cases |= Counter(name for _, name in dict.fromkeys(lost))  # The crops of a file are one case.
         has_faults = bool(cases) or any(found.fatal for found in findings)
         is_empty = has_faults and any(found.cases and not found.good_steps for found in findings)
-        conclusion = Conclusion(False, sum(cases.values()), is_empty, sharded)
+        conclusion = Conclusion(False, (samples if evaluation.is_inference else cases).total(), is_empty, sharded)
         if self._setting.is_trial:
             self.conclusion = replace(conclusion, is_void=has_faults)
         elif evaluation.is_inference:
             self.conclusion = self._conclude_inference(findings, list(cases), conclusion)
         else:
-            self.conclusion = self._conclude_validation(findings, list(cases), conclusion, where)
+            self.conclusion = self._conclude_validation(findings, samples, conclusion, where)
         return self.conclusion
 
     def _conclude_validation(
-        self, findings: list[Findings], names: list[str], so_far: Conclusion, where: Any
+        self, findings: list[Findings], lost: Counter[str], so_far: Conclusion, where: Any
     ) -> Conclusion:
         self._recorder.tally.validations += 1
         left_out = [entry for found in findings for entry in found.left_out]
-        total, count = sum(found.cases for found in findings), so_far.left_out
+        total, count = sum(found.cases for found in findings), lost.total()
         if fatal := [found.fatal for found in findings if found.fatal]:
             return self._void(rank_at_fault(fatal, own_rank()), so_far, where)
-        if (count > 1 and count * 10 > total) or so_far.has_empty_rank:
+        if (so_far.left_out > 1 and count * 10 > total) or so_far.has_empty_rank:
             why = "a rank has none left" if so_far.has_empty_rank and so_far.is_sharded else "that is too many"
             evidence = {
                 **left_out[0].incident.evidence,
                 "symptom": f"{count:,} of {total:,} cases would be left out, and {why}",
-                "files": names[:_MOST_LISTED],
+                "files": list(lost)[:_MOST_LISTED],
             }
             samples = tuple(sample for entry in left_out for sample in entry.incident.samples)[:_MOST_LISTED]
             return self._void(replace(left_out[0].incident, samples=samples, evidence=evidence), so_far, where)

@@ -6,17 +6,19 @@ import pytest
 import torch
 from ignite.engine import Engine, Events, create_supervised_evaluator
 from ignite.metrics import Loss
-from monai.data import ThreadDataLoader
+from monai.data import ArrayDataset, DataLoader, ImageDataset, ThreadDataLoader
 from monai.engines import SupervisedTrainer
 from monai.handlers import CheckpointSaver, MetricsSaver, ValidationHandler
 from monai.inferers import SlidingWindowInferer
 from monai.losses import DiceLoss
 from monai.metrics import MSEMetric
+from monai.transforms import Compose, EnsureChannelFirst, EnsureTyped, LoadImage, RandSpatialCropSamplesd
 from torch import nn
+from torch.utils.data import ConcatDataset
 
 from monai_nanguard import CheckVolumed, NanGuard, SafeTerminateOnNan
 from monai_nanguard.incidents.files import read_runs
-from tests.handlers.volumes import apart_from, blamed, make_evaluator, make_loader, make_segmenter, write_cases
+from tests.handlers.volumes import KEYS, apart_from, blamed, make_evaluator, make_loader, make_segmenter, write_cases
 from tests.support import NAN, actions, make_batches, make_net
 
 mse = nn.functional.mse_loss
@@ -176,3 +178,44 @@ def test_a_healthy_validation_is_as_without_the_guard(tmp_path):
 
     cases = write_cases(tmp_path, 5)
     assert run(NanGuard(bad_cases="exclude")) == run()
+
+
+@pytest.mark.parametrize("options", LOADERS.values(), ids=LOADERS)
+@pytest.mark.parametrize("bad_cases", ["exclude", "void"])
+def test_a_case_that_has_lost_its_metadata_is_named_from_the_dataset(tmp_path, options, bad_cases):
+    cases = write_cases(tmp_path, 20, nan=[7], truncated=[6] * (bad_cases == "exclude"))
+    guard, loader = NanGuard(bad_cases=bad_cases), make_loader(cases, **options)
+    loader.dataset.transform = Compose([loader.dataset.transform, EnsureTyped(KEYS, track_meta=False)])
+    make_evaluator(loader, val_handlers=[guard]).run()
+    assert max(blamed(guard))[1:] == ("image_7.nii.gz",)
+
+
+def images_and_labels(cases):
+    return [[case[key] for case in cases] for key in KEYS]
+
+
+def from_arrays(cases):
+    (images, labels), load = images_and_labels(cases), Compose([LoadImage(ensure_channel_first=True)])
+    return ArrayDataset(images, load, labels, load)
+
+
+def from_images(cases):
+    return ImageDataset(*images_and_labels(cases), transform=EnsureChannelFirst(), seg_transform=EnsureChannelFirst())
+
+
+@pytest.mark.parametrize(
+    "dataset", [from_arrays, from_images, lambda cases: ConcatDataset([from_images(cases[:2]), from_arrays(cases[2:])])]
+)
+def test_an_unreadable_case_is_named_in_any_dataset_that_lists_files(tmp_path, dataset):
+    evaluator = create_supervised_evaluator(nn.Conv3d(1, 1, 1), {"loss": Loss(mse)})
+    guard = NanGuard(bad_cases="exclude").attach(evaluator)
+    evaluator.run(DataLoader(dataset(write_cases(tmp_path, 4, truncated=[2])), batch_size=2))
+    assert blamed(guard) == [("excluded", "image_2.nii.gz")]
+
+
+@pytest.mark.parametrize(("nan", "action", "count"), [([3], "excluded", 1), ([1, 3], "voided", None)])
+def test_the_crops_of_one_file_are_one_case(tmp_path, nan, action, count):
+    guard, loader = NanGuard(bad_cases="exclude"), make_loader(write_cases(tmp_path, 5, nan=nan), batch_size=2)
+    loader.dataset.transform = Compose([loader.dataset.transform, RandSpatialCropSamplesd(KEYS, 4, 3)])
+    assert metrics_of(make_evaluator(loader, val_handlers=[guard])).get("nanguard_excluded") == count
+    assert [incident.action for incident in guard.incidents] == [action]
