@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import sys
+from collections import defaultdict
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from monai_nanguard.explain.start_state import refill
 from monai_nanguard.lightning import internals
 from monai_nanguard.patching import Undo
 
 _LARGEST_COPIED = 1 << 20  # Elements. Every step pays for the copy, and FID's state is larger than many networks.
+_LARGEST_SUM, _MOST_ENTRIES, _DEEPEST = 1 << 14, 256, 2
 
 
 def torchmetrics_of(module: nn.Module) -> list[Any]:
@@ -32,17 +35,30 @@ def keep_metrics(metrics: list[Any]) -> list[Undo]:
 
 
 def keep_collected(module: nn.Module) -> list[Undo]:
-    """The same for the module's own lists, in which steps collect their outputs, and for MONAI's metrics."""
+    """The same for the module's own lists, dictionaries and sums, in which steps collect, and for MONAI's metrics."""
     cumulative = getattr(sys.modules.get("monai.metrics"), "Cumulative", ())
     undo: list[Undo] = []
-    for value in vars(module).values():
+    for name, value in vars(module).items():
         if isinstance(value, cumulative):
             undo.append(partial(vars(value).update, dict(vars(value))))
             tables = (part for part in vars(value).values() if type(part) is list)
             undo += [_keep(items) for table in tables for items in table if type(items) is list]
         elif type(value) is list:
             undo.append(_keep(value))
+        elif not name.startswith("_"):  # The others are torch's and Lightning's.
+            undo += _keep_entry(vars(module), name)
     return undo
+
+
+def _keep_entry(table: dict[Any, Any], key: Any, depth: int = 0) -> list[Undo]:
+    value = table[key]
+    if type(value) in (dict, defaultdict) and depth < _DEEPEST and len(value) <= _MOST_ENTRIES:
+        inner = [step for name in value for step in _keep_entry(value, name, depth + 1)]
+        return [partial(refill, value, dict(value)), *inner]
+    is_sum = isinstance(value, Tensor) and value.layout is torch.strided and value.numel() <= _LARGEST_SUM
+    is_sum = is_sum and value.is_contiguous()  # An expanded constant cannot be written to.
+    undo = [_keep(value)] if is_sum or type(value) is list else []
+    return [*undo, partial(table.__setitem__, key, value)] if undo or type(value) in (int, float) else []
 
 
 def _keep(state: Any) -> Undo:

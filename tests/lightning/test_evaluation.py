@@ -246,3 +246,28 @@ def test_the_newer_options_apply(tmp_path):
     assert heard == guard.incidents and blamed(guard) == [("skipped", "b"), ("stopped", "b")]
     assert guard.metrics == {"skipped": 1, "rolled_back": 0, "alerts": 0, "lr_factor": 1}
     Named().load_state_dict(torch.load(tmp_path / "last_good.pt", weights_only=True)["networks"][0])
+
+
+class Counting(Model):
+    def on_validation_epoch_start(self):
+        self.cases, self.total, self.by_name = 0, torch.zeros(()), {"all": []}
+
+    def validation_step(self, batch, index):
+        errors = (self.net(batch[0]) - batch[1]).abs()
+        self.cases += len(errors)
+        self.total += errors.sum()
+        self.by_name["all"].append(errors)
+        self.by_name.setdefault("later", []).append(errors)
+        return errors.mean()
+
+    def on_validation_epoch_end(self):
+        self.log_dict({name: torch.cat(errors).mean() for name, errors in self.by_name.items()})
+        self.log_dict({"cases": float(self.cases), "total": self.total})
+
+
+@pytest.mark.parametrize("case", [1, 9])
+def test_an_excluded_case_is_taken_out_of_sums_and_dictionaries(case):
+    guarded = trainer_with(NanGuardCallback(bad_cases="exclude"))
+    (results,) = guarded.validate(Counting(), loader_of(nan_labels=[case]), verbose=False)
+    (expected,) = trainer_with().validate(Counting(), loader_of(leave_out=[case]), verbose=False)
+    assert results == {**scores(expected), "nanguard_excluded": 1}

@@ -78,3 +78,9 @@ def test_boxes_in_arrays(tmp_path):
     items = [{"image": nifti(tmp_path / "a.nii"), "boxes": np.float32([[1, 1, 0, 5], [1, 1, 5, 0], [1, 1, 4, 4]])}]
     (finding,) = scan_dataset(items, workers=0).errors
     assert (finding.kind, finding.key) == ("box", "boxes") and "2 of its boxes are bad" in finding.message
+
+
+def test_full_width_digits_are_numbers(tmp_path):
+    nifti(tmp_path / "a.nii")
+    (tmp_path / "list.csv").write_text("image,xmin,ymin,xmax,ymax\na.nii,\uff11\uff0e\uff15,1,4,4\n", encoding="utf-8")
+    assert scan_dataset(tmp_path / "list.csv", workers=0).findings == ()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -62,7 +63,7 @@ def _in_cell(cell: Any) -> Iterator[tuple[float, ...]]:
 
 def _number(value: Any) -> float:
     if isinstance(value, str):  # Of a spreadsheet's marks, the last is the decimal one.
-        value = re.sub(r"[\s'\u2019]|[.,](?=.*[.,])", "", value).replace(",", ".")
+        value = re.sub(r"[\s'\u2019]|[.,](?=.*[.,])", "", unicodedata.normalize("NFKC", value)).replace(",", ".")
     try:
         return float(value)
     except (TypeError, ValueError, OverflowError):
