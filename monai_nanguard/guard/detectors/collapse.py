@@ -112,6 +112,11 @@ class Collapses:
         """The newest snapshot that is no newer than this step is the one to go back to after a collapse."""
         return self._course.calm_step
 
+    @property
+    def is_early(self) -> bool:
+        """Whether there have been too few steps for the loss to have a level."""
+        return self._course.best is None
+
     def safe_lr(self, lr: float) -> float:
         """A cap for a run that came to harm at the rate `lr`: half of it, or of that of its last real progress.
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from monai_nanguard.guard.detectors.envelope import FIRST_VALUES, Envelope
 from monai_nanguard.guard.detectors.signals import Signals
+from monai_nanguard.guard.detectors.updates import LARGE_UPDATE
 
 Quantity = Literal["gradient", "loss", "update", "variance"]
 
@@ -16,7 +17,7 @@ _FAR = 15  # Times the recent envelope. A rare lesion has reached 13.
 # Times the run's peak, or times 1 if that is more. Cross entropy, Dice loss and their gradients can be near 1 on any
 # hard batch, even if the run has so far seen only empty ones, and a class weight multiplies that.
 _SURE = 1000
-LARGE_UPDATE = 0.3  # A healthy schedule can jump a thousandfold, but no healthy step then moves the weights so far.
+_LEAST_UPDATE_PEAK = 0.1  # When a warm-up ends in one jump, the first true update of small weights can be large.
 _VARIANCE_JUMP = 20  # With the usual momentum of 0.1, that takes a batch of 200 times the variance.
 _LEAST_VARIANCE = 0.01  # Blank patches let a variance decay to nothing.
 _WAIT = 4  # Later values that tell a spike from a new level.
@@ -92,13 +93,15 @@ class Spikes:
         found, large_update = [], values.get(("update", ""), 0) > LARGE_UPDATE
         for (quantity, name), value in values.items():
             envelope = self._envelopes.get((quantity, name))
-            if envelope is None or not 0 < _FAR * envelope.recent < abs(value):
+            if envelope is None:
                 continue
-            if quantity != "update":
-                sure = abs(value) > (_FAR if large_update else _SURE) * max(envelope.peak, 1)
-                found.append(Spike(signals.step, quantity, name, envelope.recent, value, sure))
-            elif large_update:
-                found.append(Spike(signals.step, quantity, name, envelope.recent, value, value > _FAR * envelope.peak))
+            # A few values do not show what is normal, so it takes a large update too to judge by them.
+            usual = envelope.recent or (max(envelope.first, default=0.0) if large_update else 0.0)
+            if not 0 < _FAR * usual < abs(value) or (quantity == "update" and not large_update):
+                continue
+            peak = max(envelope.peak, usual, _LEAST_UPDATE_PEAK if quantity == "update" else 1)
+            sure = abs(value) > (_FAR if large_update else _SURE) * peak
+            found.append(Spike(signals.step, quantity, name, usual, value, sure))
         peaks = self._variances
         for name, value in signals.variances.items():
             if _VARIANCE_JUMP * peaks.get(name, math.inf) < value < math.inf:

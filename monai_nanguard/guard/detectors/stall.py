@@ -15,6 +15,7 @@ _PATIENCE = 35  # Updates.
 # A gradient is rightly 0 on an empty target. Where that cannot be seen, wait until lesions in 1% of the batches
 # would have come ten times.
 _UNSEEN_TARGET = _PATIENCE / 1000
+_SETBACK = 4  # What an update with a gradient takes off the count.
 _VANISHED = 1e-6
 _UNKNOWN_EPOCH = 2000
 _WORDS = {
@@ -44,6 +45,11 @@ class Stall:
     reason: Reason
     usual: float
     value: float
+
+    @property
+    def is_in_gradients(self) -> bool:
+        """Whether harmed weights could be the reason."""
+        return self.reason not in ("zero_lr", "no_update")
 
     def __str__(self) -> str:
         return f"since step {self.since} " + _WORDS[self.reason].format(usual=self.usual, value=self.value)
@@ -87,6 +93,10 @@ class Stalls:
         """Whether the next `Signals` should have `empty_target`. It is only so while there is no gradient."""
         return "gradient" in self._history.streaks and not self._history.reported
 
+    @property
+    def may_have_begun(self) -> bool:
+        return bool(self._history.streaks) and not self._history.reported
+
     def observe(self, signals: Signals) -> Stall | None:
         """Add a finished step, also one that overflowed. A stall is given once, until training has moved again."""
         history = self._history
@@ -111,7 +121,7 @@ class Stalls:
 
     def _count(self, name: str, step: int, weight: float = 1.0) -> tuple[int, float]:
         streak = self._history.streaks.setdefault(name, [step, 0.0])
-        streak[1] += weight
+        streak[1] = min(streak[1], _PATIENCE) + weight if weight < 0 else streak[1] + weight
         return int(streak[0]), streak[1]
 
     def _overflows(self, signals: Signals) -> Stall | None:
@@ -132,7 +142,9 @@ class Stalls:
         elif live <= 2 and signals.zero_tensors >= 3 * live > 0:
             found = "dead_layers", signals.tensors, live
         if found is None or self._may_have_converged(found[0], loss):
-            history.streaks.pop("gradient", None)
+            # A dead unit still fires now and then, so one step does not end a long stretch.
+            if "gradient" in history.streaks and self._count("gradient", signals.step, -_SETBACK)[1] <= 0:
+                del history.streaks["gradient"]
             return None
         weight = _UNSEEN_TARGET if signals.empty_target is None else float(not signals.empty_target)
         since, length = self._count("gradient", signals.step, weight)
@@ -142,6 +154,8 @@ class Stalls:
         """A run that has solved its task has no gradient either."""
         if loss is None:
             return reason == "vanished_gradient" or (reason == "zero_gradient" and self._history.peak_gradient > 0)
+        if reason == "dead_layers":  # The last bias alone lowers the loss, by learning the mean of the targets.
+            return abs(loss) < 1e-3
         first = max(self._history.first_losses)
         # Any minimum has a tiny gradient, so there a small fall of the loss is enough.
         fall = 0.0 if reason == "vanished_gradient" else abs(first) / 2

@@ -15,6 +15,7 @@ from monai_nanguard.explain.trend import Trend
 from monai_nanguard.guard import messages, policy
 from monai_nanguard.guard.base import GuardState
 from monai_nanguard.guard.checkpoint import checkpoint_of
+from monai_nanguard.guard.detectors.updates import LARGE_UPDATE
 from monai_nanguard.guard.distributed import Votes, own_rank, world_size
 from monai_nanguard.guard.finite import wording
 from monai_nanguard.guard.finite.follower import Follower, Trouble
@@ -122,19 +123,31 @@ class Answers:
                 self._alert(one)
         return (self._roll_back(harmful, snapshot), snapshot) if snapshot else None
 
+    @property
+    def follows_large_update(self) -> bool:
+        """Whether bad steps are a divergence, though it was too sudden to show as growth. All ranks agree on this."""
+        return self._follower.memory.detectors.updates.latest > LARGE_UPDATE
+
     def way_from_divergence(self, iteration: int) -> WayBack | None:
         follower = self._follower
         return self._way_back(follower.calm_iteration or iteration, follower.memory.lr) if follower.acts else None
 
     def _way_back(self, calm: int, lr: float | None) -> WayBack:
-        """After harm at the rate `lr`. Only a rate that has risen is capped: the back-off answers any other."""
-        follower = self._follower
-        snapshot = self._snapshots.before(calm, follower.floor)
-        if lr is None or snapshot is None or lr <= _RISEN * (snapshot.note["lr"] or 0.0):
-            return WayBack(calm, follower.floor, None)
-        # A rate that leaps in one step may be a slip, and a cap early in a warm-up would stop the learning.
-        has_leapt = lr > _JUMPED * (follower.memory.lr or lr) and not self._guard.counters.rollbacks
-        return WayBack(calm, follower.floor, None if has_leapt else follower.memory.detectors.collapses.safe_lr(lr))
+        """After harm at the rate `lr`."""
+        floor = self._follower.floor
+        snapshot = self._snapshots.before(calm, floor)
+        return WayBack(calm, floor, self._cap(lr, snapshot.note) if lr and snapshot else None)
+
+    def _cap(self, lr: float, note: dict[str, Any]) -> float | None:
+        """For a rate that has risen since the snapshot with this note, or was never right. Any other is only halved."""
+        memory = self._follower.memory
+        gentle = memory.detectors.updates.gentle_lr
+        # A rate that leaps in one step may be a slip, and a low cap early in a warm-up would stop the learning.
+        if memory.lr and lr > _JUMPED * memory.lr and not self._guard.counters.rollbacks:
+            return gentle and min(max(gentle, memory.lr), lr / 2)
+        if note["is_early"] and gentle and gentle < lr / 2:
+            return gentle
+        return memory.detectors.collapses.safe_lr(lr) if lr > _RISEN * (note["lr"] or 0.0) else None
 
     def go_back(self, ways: Sequence[WayBack]) -> Snapshot | None:
         """Restore the state before the harm on any rank, and cap the learning rate."""

@@ -129,6 +129,7 @@ class Follower:
         return {
             "detectors": self.memory.detectors.state_dict(),
             "lr": self._first_lr() if self.memory.lr is None else self.memory.lr,
+            "is_early": self.memory.detectors.collapses.is_early,
         }
 
     def _first_lr(self) -> float | None:
@@ -228,10 +229,16 @@ class Follower:
             self.troubles.append(Trouble(words, replace(place, files=()), collapse.calm_step, self.acts, collapse.lr))
 
     def _add_stall(self, stall: Stall, meter: Meter, result: StepResult, again: Again | None) -> None:
-        if self._is_news("stall"):
+        updates, lr = self.memory.detectors.updates, self.memory.lr
+        place, calm = Place(result.iteration, result.epoch, result.update_applied, ()), updates.first_large - 1
+        is_news = self._is_news("stall")
+        if stall.is_in_gradients and calm >= 0 and (calm := self._iteration(calm)) < stall.since - 1:
+            if is_news or (self.acts and self._snapshots.newest):
+                words = wording.of_stall_after_updates(stall, updates.largest, lr)
+                self.troubles.append(Trouble(words, place, calm, self.acts, lr))
+        elif is_news:
             may_hide_inf = again and stall.reason in ("zero_gradient", "vanished_gradient")
             overflow = confirm.hidden_overflow(result, again) if again and may_hide_inf else None
-            place = Place(result.iteration, result.epoch, result.update_applied, ())
             self.troubles.append(Trouble(wording.of_stall(stall, meter.live_weights, overflow), place, stall.since - 1))
 
     def _try(self, trial: _Trial, result: StepResult, again: Again) -> None:

@@ -14,8 +14,9 @@ from monai_nanguard.explain.batch import is_small
 from monai_nanguard.guard.detectors.gradients import Gradients
 from monai_nanguard.guard.detectors.outliers import Outlier, Ranges
 from monai_nanguard.guard.detectors.signals import Signals
-from monai_nanguard.guard.detectors.spikes import LARGE_UPDATE, Spike
+from monai_nanguard.guard.detectors.spikes import Spike
 from monai_nanguard.guard.detectors.state import StateCheck
+from monai_nanguard.guard.detectors.updates import LARGE_UPDATE
 from monai_nanguard.tensors.fused import Numbers, Probe
 
 if TYPE_CHECKING:

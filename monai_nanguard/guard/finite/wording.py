@@ -65,6 +65,11 @@ def of_stall(stall: Stall, live_weights: Sequence[str], overflow: Origin | None)
     return Words("stall", str(stall), finding, _STALL_ADVICE[stall.reason])
 
 
+def of_stall_after_updates(stall: Stall, update: float, lr: float | None) -> Words:
+    finding = f"Updates of up to {update:.0%} of the weights came before it.{_rate(lr)}"
+    return Words("stall", str(stall), finding, _LOWER_THE_RATE)
+
+
 def of_masks_of_255(key: str, loss: float) -> Words:
     finding = f"The '{key}' holds only 0 and 255, and on a target above 1 cross entropy falls without bound."
     advice = f"Store the masks as 0 and 1, or threshold them: AsDiscreted('{key}', threshold=0.5)."
