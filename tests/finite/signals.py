@@ -16,7 +16,7 @@ class Meter:
         self.variances = {name: value for name, value in run.network.named_buffers() if name.endswith("running_var")}
 
     def before_update(self, index):
-        gradients = [one.grad for one in self.run.networks[index].parameters() if one.grad is not None]
+        gradients = [one.grad for one in self.run.optimizers[index].param_groups[0]["params"] if one.grad is not None]
         norms = torch.stack(torch._foreach_norm(gradients)).tolist()
         self.gradients[f"optimizer {index}"] = math.hypot(*norms)
         self.tensors, self.zeros = self.tensors + len(norms), self.zeros + norms.count(0)

@@ -18,6 +18,7 @@ from tests.finite.guards import GUARDS, block, decorator, ignite, unedited
 from tests.soak import healthy
 from tests.support import assert_identical, warnings_in
 
+RISKY = ("gan_with_one_backward_pass-adam", "two_optimizers-sgd", "small_first_weights-adam")
 every_guard = pytest.mark.parametrize("train", GUARDS)
 
 
@@ -32,9 +33,18 @@ def with_mask(*at, steps=70, **options):
     return run
 
 
+def squared_error(logits, label):
+    return (logits - 2 * label + 1).square().mean()
+
+
 def too_fast():
     run = Run(0, sgd, steps=260, loss=dice_loss, network=without_norm)
     return reschedule(run, True, 200, lambda step: 1 if step < 200 else 100)
+
+
+def bad_start(schedule, optimizer=sgd, loss=squared_error, steps=110):
+    run = Run(1, optimizer, steps=steps, loss=loss, network=without_norm)
+    return reschedule(run, True, 1, schedule)
 
 
 def slowly_ruined():
@@ -101,6 +111,50 @@ def test_a_leap_to_nan_goes_back_and_is_capped():
     reschedule(run, True, 150, lambda step: 1 if step < 150 else 1e38)
     guard = decorator(run, finite_faults="act")
     assert not guard.stopped and guard.metrics["lr_cap"] <= 0.025 and guard.incidents[-1].iteration < 200
+
+
+@every_guard
+def test_a_rate_that_is_far_too_high_from_the_start_is_brought_down_in_one_rollback(train):
+    guard = train(run := bad_start(lambda step: 3000), finite_faults="act")
+    assert said(guard.incidents) == [(2, "rolled_back", "spike")] and run.dice() > 0.94
+    assert 0.01 < guard.metrics["lr_cap"] < 0.1
+
+
+@pytest.mark.parametrize(("optimizer", "loss"), [(sgd, squared_error), (adam, squared_error), (adam, dice_loss)])
+@pytest.mark.parametrize(
+    "schedule",
+    [lambda step: 1000, lambda step: 100 * min(step, 10), lambda step: 1 if step < 15 else 1000],
+    ids=["constant", "warm-up", "leap"],
+)
+def test_an_early_divergence_ends_within_three_points_of_dice(schedule, optimizer, loss):
+    run, twin = (bad_start(one, optimizer, loss, steps=200) for one in (schedule, lambda step: 1))
+    assert len(decorator(run, finite_faults="act").incidents) == 1
+    assert run.dice() >= twin.train().dice() - 0.03
+
+
+def test_a_first_update_that_makes_float16_overflow_is_a_divergence():
+    run = bad_start(lambda step: 3000)
+    run.use_amp(128.0)
+    guard = decorator(run, finite_faults="act")
+    assert guard.metrics["rolled_back"] == 1 and run.dice() > 0.94
+
+
+def test_by_default_an_early_divergence_is_only_an_alert():
+    run, unguarded = (bad_start(lambda step: 1000, adam, steps=50) for _ in range(2))
+    guard = decorator(run)
+    assert said(guard.alerts)[0] == (2, "warned", "spike") and not guard.incidents
+    assert_identical(run.network.state_dict(), unguarded.train().network.state_dict())
+
+
+def test_a_stall_after_large_updates_blames_the_rate():
+    (alert,) = decorator(bad_start(lambda step: 1000, adam, dice_loss, steps=50)).alerts
+    assert alert.cause == "stall" and "of the weights came before it. The learning rate was 5." in str(alert)
+
+
+@pytest.mark.parametrize("train", [decorator, block, unedited, ignite])
+def test_two_optimizers_over_one_loss_can_collapse(train):
+    guard = train(run := too_fast().split(sgd), finite_faults="act")
+    assert said(guard.incidents) == [(230, "rolled_back", "collapse")] and run.dice() > 0.9
 
 
 def test_ignoring_says_nothing():
@@ -192,7 +246,7 @@ def test_weights_that_the_script_resets_are_no_collapse():
 
 
 @pytest.mark.parametrize("mode", healthy.MODES)
-@pytest.mark.parametrize("name", ["harder_data-sgd", "new_loss_term-adam", "gan-adam", healthy.BRAIN])
+@pytest.mark.parametrize("name", ["harder_data-sgd", "new_loss_term-adam", "gan-adam", *RISKY, healthy.BRAIN])
 def test_a_healthy_run_is_left_alone(name, mode):
     assert healthy.judge(name, 0, mode, 60 if name == healthy.BRAIN else 240) is None
 

@@ -28,8 +28,17 @@ def test_one_ranks_spike_is_every_ranks_skip(folder, name):
     assert agreed(folder, name)["said"] == [(60, "skipped", "spike", 1)]
 
 
-@pytest.mark.parametrize("name", ["collapse", "confirmed"])
-def test_all_ranks_go_back_together(folder, name):
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("collapse", "collapse"),
+        ("confirmed", "collapse"),
+        ("two_optimizers", "collapse"),
+        ("bad_start", "spike"),
+        ("saturated", "stall"),
+    ],
+)
+def test_all_ranks_go_back_together(folder, name, cause):
     result = agreed(folder, name)
-    assert [one[1:3] for one in result["said"]] == [("rolled_back", "collapse")]
+    assert [one[1:3] for one in result["said"]] == [("rolled_back", cause)]
     assert result["dice"] > 0.85

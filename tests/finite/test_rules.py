@@ -110,6 +110,24 @@ def test_competing_networks_do_not_collapse():
     assert feed(600, lambda step: {**ruin(step), "gradients": {"generator": 1.0, "critic": 1.0}}) == []
 
 
+def test_optimizers_that_share_a_loss_collapse():
+    both = {"gradients": {"encoder": 1.0, "head": 1.0}, "sharing": ("head",)}
+    assert [collapse.sure for collapse in feed(600, lambda step: {**ruin(step), **both})] == [True]
+
+
+def test_dead_layers_are_a_stall_though_a_unit_fires_now_and_then_and_the_loss_has_halved():
+    dead = {"tensors": 10, "zero_tensors": 9, "empty_target": False}
+    (stall,) = feed(400, lambda step: dead if step >= 100 and step % 25 else {})
+    assert stall.reason == "dead_layers" and stall.step < 150
+
+
+def test_a_state_without_the_updates_loads():
+    feed(50, detectors=(detectors := FiniteFaults()))
+    older = {key: value for key, value in detectors.state_dict().items() if key != "updates"}
+    detectors.load_state_dict(older)
+    assert [spike.step for spike in feed(10, at([1], gradient=1e4), detectors)] == [1]
+
+
 def test_a_run_that_never_learned_gets_half_its_rate_and_not_that_of_its_first_steps():
     feed(100, lambda step: {"loss": 1.0, "lr": 1e-6 * step}, detectors := FiniteFaults())
     assert detectors.collapses.safe_lr(1.0) == 0.5

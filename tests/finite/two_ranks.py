@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.faults.finite.faulty import spoil
-from benchmarks.faults.finite.run import Run, sgd
+from benchmarks.faults.finite.run import Run, adam, dice_loss, sgd
 from tests.finite.guards import decorator
-from tests.finite.test_guards import slowly_ruined, too_fast, with_mask
+from tests.finite.test_guards import bad_start, slowly_ruined, too_fast, with_mask
 
 
 def train(run, **options):
@@ -42,6 +42,9 @@ def scenarios(folder):
         "skipped": train(with_mask(*at), finite_faults="act"),
         "hot_voxel": train(hot, finite_faults="act"),
         "collapse": train(too_fast(), finite_faults="act"),
+        "bad_start": train(bad_start(lambda step: 3000), finite_faults="act"),
+        "saturated": train(bad_start(lambda step: 1000, adam, dice_loss, steps=150), finite_faults="act"),
+        "two_optimizers": train(too_fast().split(sgd), finite_faults="act"),
         "confirmed": train(slowly_ruined(), finite_faults="act"),
     }
 

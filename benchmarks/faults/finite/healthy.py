@@ -88,13 +88,17 @@ def negative_loss(new):
     return scheduled(run, lambda done: (1 - done) ** 0.9)
 
 
-@healthy
-def gan(new):
-    run = new()
+def with_critic(run):
     critic = nn.Sequential(nn.Conv2d(1, 8, 4, 2), nn.LeakyReLU(0.2), nn.Conv2d(8, 1, 4, 2))
     critic_optimizer = torch.optim.Adam(critic.parameters(), 0.002, betas=(0.5, 0.999))
     run.networks.append(critic)
     run.optimizers.append(critic_optimizer)
+    return critic, critic_optimizer
+
+
+@healthy
+def gan(new):
+    critic, critic_optimizer = with_critic(run := new())
 
     def step(batch):
         fake = run.network(batch["image"]).sigmoid()
@@ -109,6 +113,34 @@ def gan(new):
 
     run.step = step
     return run
+
+
+@healthy
+def gan_with_one_backward_pass(new):
+    critic, _ = with_critic(run := new())
+
+    def objective(batch):
+        fake = run.network(batch["image"]).sigmoid()
+        loss = softplus(-critic.requires_grad_(False)(fake)).mean()
+        critic.requires_grad_(True)
+        return loss + softplus(-critic(batch["label"])).mean() + softplus(critic(fake.detach())).mean()
+
+    run.objective = objective
+    return run
+
+
+@healthy
+def two_optimizers(new):
+    return new(size=2, lesions=0.5).split(adam)
+
+
+@healthy
+def small_first_weights(new):
+    """The warm-up ends in one jump, and the next updates are about as large as the weights."""
+    run = new(network=partial(make_network, partial(nn.BatchNorm2d, affine=False)))
+    for weight in run.network.parameters():
+        weight.data *= 0.03 if "betas" in run.optimizer.defaults else 0.3
+    return scheduled(run, lambda done: 1e-3 if done * run.steps < 40 else 1)
 
 
 @healthy

@@ -47,7 +47,7 @@ class Run:
     guard. Batches are drawn by the step's number, so they do not depend on what a guard did before.
 
     Attributes:
-        schedule: From the step's number to the factor on the optimizer's first learning rate.
+        schedule: From the step's number to the factor on `rate`, which gives the rate of every optimizer.
         changes: By step, a function that is called before it.
         spoilers: By step, a function that changes that step's batch in place.
         fault: For a faulty run, the step at which its fault begins.
@@ -76,6 +76,12 @@ class Run:
     def use_amp(self, scale=2.0**16):
         self.autocast, self.scaler = torch.float16, torch.amp.GradScaler("cpu", scale)
 
+    def split(self, optimizer):
+        """Give the first layers to an optimizer of their own, which updates on the same loss."""
+        self.optimizer.param_groups[0]["params"] = list(self.network[3:].parameters())
+        self.optimizers.insert(0, optimizer(self.network[:3].parameters()))
+        return self
+
     def batch(self, step):
         cases = self.order[step - 1]
         names = [f"case_{case}" for case in cases.tolist()]
@@ -91,7 +97,7 @@ class Run:
     def prepare(self, step):
         self.position = (step - 1) % self.accumulate
         if self.schedule:
-            for group in self.optimizer.param_groups:
+            for group in (group for optimizer in self.optimizers for group in optimizer.param_groups):
                 group["lr"] = self.rate * self.schedule(step)
         if step in self.changes:
             self.changes[step]()
@@ -101,7 +107,8 @@ class Run:
 
     def step(self, batch):
         if self.position == 0:
-            self.optimizer.zero_grad()
+            for optimizer in self.optimizers:
+                optimizer.zero_grad()
         with torch.autocast("cpu", self.autocast, enabled=self.autocast is not None):
             loss = self.objective(batch)
         self.scaler.scale(loss / self.accumulate).backward()
@@ -109,7 +116,8 @@ class Run:
             if self.clip:
                 self.scaler.unscale_(self.optimizer)
                 nn.utils.clip_grad_norm_(self.network.parameters(), self.clip)
-            self.scaler.step(self.optimizer)
+            for optimizer in self.optimizers:
+                self.scaler.step(optimizer)
             self.scaler.update()
         return loss.detach()
 

@@ -75,7 +75,7 @@ class _Course:
         usual_lr: What that was at the same time.
         calm_step: The step before the last block whose loss was near the best, with ordinary updates.
         lr_too_high: Whether the rate is over ten times `usual_lr`, and has given a large update.
-        optimizers: The names of the optimizers that have updated.
+        optimizers: The names of the optimizers that have updated on a loss of their own.
     """
 
     steps: list[Any] = field(default_factory=list)
@@ -130,10 +130,14 @@ class Collapses:
         """Add a finished step. A collapse is given once, and its level is then the one to compare with."""
         course = self._course
         if len(course.optimizers) < 2:
-            course.optimizers += [name for name in signals.gradients if name not in course.optimizers]
+            known = (*course.optimizers, *signals.sharing)
+            course.optimizers += [name for name in signals.gradients if name not in known]
+        update = signals.update if signals.update and signals.update < math.inf else 0.0
+        if signals.continues and course.steps:
+            step, loss, earlier, _ = course.steps[-1]
+            course.steps[-1] = step, loss, math.hypot(earlier, update), signals.lr
         if signals.loss is None or not math.isfinite(signals.loss):
             return None
-        update = signals.update if signals.update and signals.update < math.inf else 0.0
         course.steps.append((signals.step, signals.loss, update, signals.lr))
         course.count += 1
         if course.count % _BLOCK:

@@ -14,6 +14,8 @@ class Signals:
         step: The step's number.
         loss: The loss, of either sign.
         gradients: The unscaled gradient norm of each optimizer that updated in this step, by a name that it keeps.
+        sharing: The optimizers that updated on the same one backward pass as the optimizer before them.
+        continues: Whether this is the rest of the last step, which an unedited loop splits at such an optimizer.
         update: The norm of this step's change of the trained weights, over their norm before it. A fixed sample from
             every tensor will do. `None` if no optimizer updated.
         variances: The norm of each running variance, by the buffer's name.
@@ -30,6 +32,8 @@ class Signals:
     step: int
     loss: float | None = None
     gradients: Mapping[str, float] = field(default_factory=dict)
+    sharing: tuple[str, ...] = ()
+    continues: bool = False
     update: float | None = None
     variances: Mapping[str, float] = field(default_factory=dict)
     lr: float | None = None

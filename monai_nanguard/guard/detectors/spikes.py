@@ -31,7 +31,7 @@ class Spike:
     Attributes:
         step: The step that had it.
         quantity: What moved.
-        name: The optimizer of a gradient or the buffer of a variance, else empty.
+        name: The optimizer of a gradient or a later update, or the buffer of a variance, else empty.
         usual: The envelope: the largest size that it had lately.
         value: What it was in this step.
         sure: Whether the numbers alone show a fault. If not, a rare finding or a new loss term could give the same
@@ -84,13 +84,14 @@ class Spikes:
             return self._settle(self._waiting, signals.step, values)
         if spike is None or signals.step < self._quiet_until:
             return None
-        if spike.quantity in ("update", "variance"):
+        # With a large update, a level that stays is no new loss term either.
+        if spike.quantity in ("update", "variance") or (spike.sure and _is_large(signals)):
             return self._report(spike, signals.step)
         self._waiting, self._later = spike, []
         return None
 
     def _clearest(self, signals: Signals, values: dict[tuple[Quantity, str], float]) -> Spike | None:
-        found, large_update = [], values.get(("update", ""), 0) > LARGE_UPDATE
+        found, large_update = [], _is_large(signals)
         for (quantity, name), value in values.items():
             envelope = self._envelopes.get((quantity, name))
             if envelope is None:
@@ -163,6 +164,10 @@ class Spikes:
         self._later, self._quiet_until = list(state["later"]), state["quiet_until"]
 
 
+def _is_large(signals: Signals) -> bool:
+    return LARGE_UPDATE < (signals.update or 0.0) < math.inf
+
+
 def _values(signals: Signals) -> dict[tuple[Quantity, str], float]:
     """Without zeros, which say nothing about what size is normal."""
     values: dict[tuple[Quantity, str], float] = {}
@@ -172,5 +177,7 @@ def _values(signals: Signals) -> dict[tuple[Quantity, str], float]:
     if signals.loss and math.isfinite(signals.loss):
         values["loss", ""] = signals.loss
     if signals.update and signals.update < math.inf:
-        values["update", ""] = signals.update
+        # In an unedited loop each optimizer's update is measured apart, and their sizes may differ.
+        name = min(signals.gradients, default="")
+        values["update", "" if name == "optimizer 0" else name] = signals.update
     return values

@@ -105,7 +105,7 @@ class Stalls:
             history.first_losses.append(loss)
         if signals.overflow:
             stall = self._overflows(signals)
-        elif signals.gradients:
+        elif signals.gradients and not signals.continues:
             history.streaks.pop("overflows", None)
             norm = max(signals.gradients.values())
             if not math.isfinite(norm):

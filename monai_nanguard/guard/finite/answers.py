@@ -141,11 +141,11 @@ class Answers:
     def _cap(self, lr: float, note: dict[str, Any]) -> float | None:
         """For a rate that has risen since the snapshot with this note, or was never right. Any other is only halved."""
         memory = self._follower.memory
-        gentle = memory.detectors.updates.gentle_lr
+        gentle = memory.detectors.updates.gentle_lr if note["is_early"] else None
         # A rate that leaps in one step may be a slip, and a low cap early in a warm-up would stop the learning.
         if memory.lr and lr > _JUMPED * memory.lr and not self._guard.counters.rollbacks:
             return gentle and min(max(gentle, memory.lr), lr / 2)
-        if note["is_early"] and gentle and gentle < lr / 2:
+        if gentle and gentle < lr / 2:
             return gentle
         return memory.detectors.collapses.safe_lr(lr) if lr > _RISEN * (note["lr"] or 0.0) else None
 

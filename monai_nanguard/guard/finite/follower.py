@@ -70,6 +70,7 @@ class Follower:
     Attributes:
         troubles: What has been confirmed and waits for an answer.
         weight_norms: Those after the last step.
+        has_one_loss: Whether exactly one backward pass made the gradients of the latest update.
         floor: The first iteration whose state belongs to the present weights, and not to ones that were replaced.
     """
 
@@ -79,13 +80,14 @@ class Follower:
         self.memory, self.movement = Memory(), Movement()
         self.troubles: list[Trouble] = []
         self.weight_norms: list[float] = []
+        self.has_one_loss = False
         self.floor = 0
         self._offset: int | None = None
         self._skips_in_a_row = 0
         self._quiet: dict[object, int] = {}
         self._trial: _Trial | None = None
         self._waiting: tuple[Place, float | None] | None = None
-        self._epoch = self._epoch_start = self._epoch_length = 0
+        self._epoch = self._epoch_start = self._epoch_length = self._last_iteration = 0
         self._has_checked_masks = False
 
     @property
@@ -162,6 +164,9 @@ class Follower:
             loss_scale=result.measures.loss_scale,
             empty_target=len(traits.empty) >= traits.batch.size if traits and has_target else None,
         )
+        if signals.sharing and signals.loss is None and result.iteration == self._last_iteration:
+            signals = replace(signals, continues=True, lr=max(signals.lr or 0.0, memory.lr or 0.0))
+        self._last_iteration = result.iteration
         if suspicion and (meter.is_ruinous or suspicion.outlier):
             self._add_spike(suspicion, self.place_of(result), signals.lr, meter.is_ruinous)
         if meter.is_ruinous and self._snapshots.newest:

@@ -52,6 +52,7 @@ class Meter:
         self._follower, self._model, self._batch = follower, follower.watcher.model, batch
         self._losses: list[Numbers] = []
         self._outlier: list[Outlier | None] = []
+        self._losses_used = 0
         self._will_update = False
         self.signals = Signals(step)
         self.suspicion: Suspicion | None = None
@@ -77,12 +78,16 @@ class Meter:
         """Note gradients that are finite and have been read."""
         signals, (tensors, live) = self.signals, gradients.live()
         rates = [_on_host(group.get("lr")) for group in optimizer.param_groups]
+        if new_losses := len(self._losses) - self._losses_used:
+            self._losses_used, self._follower.has_one_loss = len(self._losses), new_losses == 1
         if tensors:
+            name, shares_loss = self._name_of(optimizer), self._follower.has_one_loss and not new_losses
             self.live_weights = list(map(self._model.name_of, live)) if len(live) <= 2 else []
             self.signals = replace(
                 signals,
                 loss=self._loss(),
-                gradients={**signals.gradients, self._name_of(optimizer): gradients.norm()},
+                gradients={**signals.gradients, name: gradients.norm()},
+                sharing=(*signals.sharing, name) if shares_loss else signals.sharing,
                 lr=max((rate for rate in (signals.lr, *rates) if rate is not None), default=None),
                 scheduled=signals.scheduled or any("initial_lr" in group for group in optimizer.param_groups),
                 tensors=signals.tensors + tensors,
