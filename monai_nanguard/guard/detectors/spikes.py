@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from monai_nanguard.guard.detectors.envelope import FIRST_VALUES, Envelope
 from monai_nanguard.guard.detectors.signals import Signals
+from monai_nanguard.guard.detectors.updates import LARGE_UPDATE
 
 Quantity = Literal["gradient", "loss", "update", "variance"]
 
@@ -16,7 +17,7 @@ _FAR = 15  # Times the recent envelope. A rare lesion has reached 13.
 # Times the run's peak, or times 1 if that is more. Cross entropy, Dice loss and their gradients can be near 1 on any
 # hard batch, even if the run has so far seen only empty ones, and a class weight multiplies that.
 _SURE = 1000
-LARGE_UPDATE = 0.3  # A healthy schedule can jump a thousandfold, but no healthy step then moves the weights so far.
+_LEAST_UPDATE_PEAK = 0.1  # When a warm-up ends in one jump, the first true update of small weights can be large.
 _VARIANCE_JUMP = 20  # With the usual momentum of 0.1, that takes a batch of 200 times the variance.
 _LEAST_VARIANCE = 0.01  # Blank patches let a variance decay to nothing.
 _WAIT = 4  # Later values that tell a spike from a new level.
@@ -30,7 +31,7 @@ class Spike:
     Attributes:
         step: The step that had it.
         quantity: What moved.
-        name: The optimizer of a gradient or the buffer of a variance, else empty.
+        name: The optimizer of a gradient or a later update, or the buffer of a variance, else empty.
         usual: The envelope: the largest size that it had lately.
         value: What it was in this step.
         sure: Whether the numbers alone show a fault. If not, a rare finding or a new loss term could give the same
@@ -83,22 +84,25 @@ class Spikes:
             return self._settle(self._waiting, signals.step, values)
         if spike is None or signals.step < self._quiet_until:
             return None
-        if spike.quantity in ("update", "variance"):
+        # With a large update, a level that stays is no new loss term either.
+        if spike.quantity in ("update", "variance") or (spike.sure and _is_large(signals)):
             return self._report(spike, signals.step)
         self._waiting, self._later = spike, []
         return None
 
     def _clearest(self, signals: Signals, values: dict[tuple[Quantity, str], float]) -> Spike | None:
-        found, large_update = [], values.get(("update", ""), 0) > LARGE_UPDATE
+        found, large_update = [], _is_large(signals)
         for (quantity, name), value in values.items():
             envelope = self._envelopes.get((quantity, name))
-            if envelope is None or not 0 < _FAR * envelope.recent < abs(value):
+            if envelope is None:
                 continue
-            if quantity != "update":
-                sure = abs(value) > (_FAR if large_update else _SURE) * max(envelope.peak, 1)
-                found.append(Spike(signals.step, quantity, name, envelope.recent, value, sure))
-            elif large_update:
-                found.append(Spike(signals.step, quantity, name, envelope.recent, value, value > _FAR * envelope.peak))
+            # A few values do not show what is normal, so it takes a large update too to judge by them.
+            usual = envelope.recent or (max(envelope.first, default=0.0) if large_update else 0.0)
+            if not 0 < _FAR * usual < abs(value) or (quantity == "update" and not large_update):
+                continue
+            peak = max(envelope.peak, usual, _LEAST_UPDATE_PEAK if quantity == "update" else 1)
+            sure = abs(value) > (_FAR if large_update else _SURE) * peak
+            found.append(Spike(signals.step, quantity, name, usual, value, sure))
         peaks = self._variances
         for name, value in signals.variances.items():
             if _VARIANCE_JUMP * peaks.get(name, math.inf) < value < math.inf:
@@ -160,6 +164,10 @@ class Spikes:
         self._later, self._quiet_until = list(state["later"]), state["quiet_until"]
 
 
+def _is_large(signals: Signals) -> bool:
+    return LARGE_UPDATE < (signals.update or 0.0) < math.inf
+
+
 def _values(signals: Signals) -> dict[tuple[Quantity, str], float]:
     """Without zeros, which say nothing about what size is normal."""
     values: dict[tuple[Quantity, str], float] = {}
@@ -169,5 +177,7 @@ def _values(signals: Signals) -> dict[tuple[Quantity, str], float]:
     if signals.loss and math.isfinite(signals.loss):
         values["loss", ""] = signals.loss
     if signals.update and signals.update < math.inf:
-        values["update", ""] = signals.update
+        # In an unedited loop each optimizer's update is measured apart, and their sizes may differ.
+        name = min(signals.gradients, default="")
+        values["update", "" if name == "optimizer 0" else name] = signals.update
     return values

@@ -70,6 +70,7 @@ class Follower:
     Attributes:
         troubles: What has been confirmed and waits for an answer.
         weight_norms: Those after the last step.
+        has_one_loss: Whether exactly one backward pass made the gradients of the latest update.
         floor: The first iteration whose state belongs to the present weights, and not to ones that were replaced.
     """
 
@@ -79,13 +80,14 @@ class Follower:
         self.memory, self.movement = Memory(), Movement()
         self.troubles: list[Trouble] = []
         self.weight_norms: list[float] = []
+        self.has_one_loss = False
         self.floor = 0
         self._offset: int | None = None
         self._skips_in_a_row = 0
         self._quiet: dict[object, int] = {}
         self._trial: _Trial | None = None
         self._waiting: tuple[Place, float | None] | None = None
-        self._epoch = self._epoch_start = self._epoch_length = 0
+        self._epoch = self._epoch_start = self._epoch_length = self._last_iteration = 0
         self._has_checked_masks = False
 
     @property
@@ -129,6 +131,7 @@ class Follower:
         return {
             "detectors": self.memory.detectors.state_dict(),
             "lr": self._first_lr() if self.memory.lr is None else self.memory.lr,
+            "is_early": self.memory.detectors.collapses.is_early,
         }
 
     def _first_lr(self) -> float | None:
@@ -161,6 +164,9 @@ class Follower:
             loss_scale=result.measures.loss_scale,
             empty_target=len(traits.empty) >= traits.batch.size if traits and has_target else None,
         )
+        if signals.sharing and signals.loss is None and result.iteration == self._last_iteration:
+            signals = replace(signals, continues=True, lr=max(signals.lr or 0.0, memory.lr or 0.0))
+        self._last_iteration = result.iteration
         if suspicion and (meter.is_ruinous or suspicion.outlier):
             self._add_spike(suspicion, self.place_of(result), signals.lr, meter.is_ruinous)
         if meter.is_ruinous and self._snapshots.newest:
@@ -228,10 +234,16 @@ class Follower:
             self.troubles.append(Trouble(words, replace(place, files=()), collapse.calm_step, self.acts, collapse.lr))
 
     def _add_stall(self, stall: Stall, meter: Meter, result: StepResult, again: Again | None) -> None:
-        if self._is_news("stall"):
+        updates, lr = self.memory.detectors.updates, self.memory.lr
+        place, calm = Place(result.iteration, result.epoch, result.update_applied, ()), updates.first_large - 1
+        is_news = self._is_news("stall")
+        if stall.is_in_gradients and calm >= 0 and (calm := self._iteration(calm)) < stall.since - 1:
+            if is_news or (self.acts and self._snapshots.newest):
+                words = wording.of_stall_after_updates(stall, updates.largest, lr)
+                self.troubles.append(Trouble(words, place, calm, self.acts, lr))
+        elif is_news:
             may_hide_inf = again and stall.reason in ("zero_gradient", "vanished_gradient")
             overflow = confirm.hidden_overflow(result, again) if again and may_hide_inf else None
-            place = Place(result.iteration, result.epoch, result.update_applied, ())
             self.troubles.append(Trouble(wording.of_stall(stall, meter.live_weights, overflow), place, stall.since - 1))
 
     def _try(self, trial: _Trial, result: StepResult, again: Again) -> None:
