@@ -1,43 +1,14 @@
 """Runs the campaigns, and exits with 1 if one of them finds something."""
 
 import argparse
-import logging
-import multiprocessing
 import os
 import sys
-import warnings
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
-
-import torch
 
 from tests.soak import faults, healthy
+from tests.soak.workers import run_mapper
 
 # A campaign is a module with `add_arguments(parser)`, and `main(options, map_runs)`, which returns whether it is clean.
 CAMPAIGNS = {"faults": faults, "healthy": healthy}
-
-
-def prepare_process():
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    logger = logging.getLogger("monai_nanguard")  # Its messages are still built, since that can fail too.
-    logger.addHandler(logging.NullHandler())
-    logger.propagate = False
-    logging.disable(logging.INFO)
-
-
-@contextmanager
-def run_mapper(workers):
-    """A `map` that uses this many processes."""
-    prepare_process()
-    if workers == 1:
-        yield map
-        return
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), prepare_process)
-    try:
-        yield pool.map
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def main(arguments=None):

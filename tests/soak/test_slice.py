@@ -1,6 +1,9 @@
 """A few runs of the campaign of faults, and proof that its oracle can fail."""
 
+import subprocess
+import sys
 from dataclasses import fields
+from pathlib import Path
 
 import pytest
 
@@ -23,6 +26,12 @@ def test_a_guarded_run_equals_one_that_never_saw_the_bad_windows(adapter, seed):
     setup = draw_setup(seed, adapter=adapter, compile="none")  # Compiling alone would take half of the time.
     mismatch = faults.try_setup(setup, seed)
     assert mismatch is None, f"{setup}\n{mismatch.detail}"
+
+
+def test_the_command_runs_on_several_workers():
+    command = [sys.executable, "-m", "tests.soak", "--only", "faults", "--faults", "1", "--workers", "2"]
+    job = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert job.returncode == 0 and job.stdout.endswith(": 0 mismatched\n"), job.stderr
 
 
 def test_every_option_and_fault_is_drawn():
