@@ -129,11 +129,12 @@ def is_compiled(module: nn.Module) -> bool:
     return uncompiled(module) is not module or getattr(module, "_compiled_call_impl", None) is not None
 
 
-def has_step_hooks(optimizer: Any) -> bool:
-    """False for a wrapper that derives from `Optimizer` and never ran its constructor."""
-    return isinstance(optimizer, torch.optim.Optimizer) and any(
-        name in vars(optimizer) for name in ("_optimizer_step_pre_hooks", "param_groups")
-    )
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """False for a wrapper that derives from `Optimizer` and never ran its constructor, which sets the hooks up."""
+    own = vars(optimizer)
+    if "_optimizer_step_pre_hooks" not in torch.optim.Optimizer.register_step_pre_hook.__code__.co_names:
+        return "param_groups" in own  # This torch keeps them elsewhere.
+    return "_optimizer_step_pre_hooks" in own and hasattr(type(optimizer).step, "__wrapped__")
 
 
 @cache

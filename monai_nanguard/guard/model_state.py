@@ -20,6 +20,8 @@ from monai_nanguard.tensors.fused import non_finite
 from monai_nanguard.tensors.memory import can_be_non_finite
 from monai_nanguard.tensors.values import count_non_finite
 
+_LARGEST_CODEBOOK = 1 << 22  # Every step copies it.
+
 
 def state_of(optimizer: Optimizer) -> dict[Any, Any]:
     """An optimizer's moments. `ZeroRedundancyOptimizer` keeps its share of them in an inner one."""
@@ -112,21 +114,22 @@ class ModelState:
         every = list({**weights, **optimized}.values())
         self._is_lazy = any(is_lazy(tensor) for tensor in (*every, *parts.buffers()) if tensor is not None)
         self.all_weights = [weight for weight in every if not is_lazy(weight)]
-        self.weights = [w for w in self.all_weights if can_be_non_finite(w) and id(w) not in self._non_finite_by_design]
+        unchecked = self._non_finite_by_design | set(map(id, parts.buffers()))
+        self.weights = [w for w in self.all_weights if can_be_non_finite(w) and id(w) not in unchecked]
         parts.devices = list(dict.fromkeys(weight.device for weight in (*every, *self.frozen)))
 
     def _add_slots(self, network: nn.Module, prefix: str) -> None:
         known = {(id(table), key) for table, key in self.parts.slots}
         for path, module in network.named_modules():
-            table = torch_compat.buffer_table(module)
-            for key, _ in table.items():
+            for name, table, key in _changed_by_forward(module):
                 if (id(table), key) not in known:
+                    known.add((id(table), key))
                     self.parts.slots.append((table, key))
-                    self._slot_names.append(f"{prefix}{path}.{key}" if path else prefix + key)
+                    self._slot_names.append(f"{prefix}{path}.{name}" if path else prefix + name)
 
     def _inspect_new_parts(self, first_slot: int) -> None:
         """Fixed weights and buffers that are non-finite from the start are so by design, as masks are."""
-        fixed = [weight for weight in self.weights if not weight.requires_grad]
+        fixed = [weight for weight in self.all_weights if not weight.requires_grad]
         for weight in self._newly_non_finite([*self.frozen, *fixed]):
             self._non_finite_by_design.add(id(weight))
             if count_non_finite(weight)[0]:
@@ -196,6 +199,17 @@ class ModelState:
     def with_gradients(self) -> list[Tensor]:
         """Every parameter that a backward pass can reach."""
         return [*self.all_weights, *(weight for weight in self.frozen if not is_lazy(weight))]
+
+
+def _changed_by_forward(module: nn.Module) -> Iterator[tuple[str, Any, str]]:
+    """The name, table and key of each buffer, and of a codebook that is averaged from them, as in a VQ-VAE."""
+    table = torch_compat.buffer_table(module)
+    yield from ((key, table, key) for key, _ in table.items())
+    if any(buffer is not None and buffer.is_floating_point() for _, buffer in table.items()):
+        for name, child in module.named_children():
+            weight = child.weight if isinstance(child, nn.Embedding) else None
+            if weight is not None and not weight.requires_grad and weight.numel() <= _LARGEST_CODEBOOK:
+                yield f"{name}.weight", torch_compat.parameter_table(child), "weight"
 
 
 def outermost(networks: Sequence[nn.Module]) -> list[nn.Module]:

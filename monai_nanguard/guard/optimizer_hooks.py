@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from copy import copy
 from typing import Any
 
@@ -47,7 +47,7 @@ class OptimizerHooks:
         self._hooked: list[Optimizer] = []
         self._depth = 0
         self._position = 0
-        self._after_update = ExitStack()
+        self._after_update, self._disguise = ExitStack(), ExitStack()
 
     def install(self, optimizers: list[Optimizer]) -> None:
         self._undo.append(self._after_update.close)
@@ -91,6 +91,7 @@ class OptimizerHooks:
 
         # The gradients do not exist until the optimizer calls this.
         def judged() -> Any:
+            self._disguise.close()
             loss = closure()
             self._decide(optimizer, loss)
             return loss
@@ -114,6 +115,8 @@ class OptimizerHooks:
             for parameter in parameters_of(optimizer):
                 self._after_update.callback(setattr, parameter, "grad", parameter.grad)
                 parameter.grad = None
+            if not type(optimizer).step.__module__.startswith("torch."):
+                self._after_update.enter_context(self._disguise).enter_context(_without_parameters(optimizer))
 
     def _scale_learning_rates(self, optimizer: Optimizer) -> None:
         """Schedulers overwrite `lr` or compound it, so the factor is only there while the optimizer runs."""
@@ -129,6 +132,29 @@ class OptimizerHooks:
     def _restore_if_vetoed(self, restore: Callable[[], None]) -> None:
         if any(update.outcome is Outcome.VETOED for update in self.updates[self._position :]):
             restore()
+
+
+class _NoParameters(list[Tensor]):
+    """Empty, except to code that asks for one parameter by its place, as for its device."""
+
+    def __init__(self, parameters: list[Tensor]) -> None:
+        self._parameters = parameters
+
+    def __getitem__(self, index: Any) -> Any:
+        return [] if isinstance(index, slice) else self._parameters[index]
+
+
+@contextmanager
+def _without_parameters(optimizer: Optimizer) -> Iterator[None]:
+    """An optimizer of another library may fail on a missing gradient, take it for 0, or count the step all the same."""
+    saved = [(table, dict(table)) for table in (vars(optimizer), *optimizer.param_groups)]
+    try:
+        for group in optimizer.param_groups:
+            group["params"] = _NoParameters(group["params"])
+        yield
+    finally:
+        for table, content in saved:
+            table.update(content)
 
 
 def _remember(optimizer: LBFGS) -> Callable[[], None]:

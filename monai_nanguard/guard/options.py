@@ -22,6 +22,7 @@ _CHOICES = {
     "finite_faults": ("warn", "act", "ignore"),
     "bad_cases": ("void", "exclude"),
 }
+_INNER_OPTIMIZERS = ("optimizer", "_optimizer", "base_optimizer")
 
 
 @dataclass(frozen=True)
@@ -116,11 +117,11 @@ def hookable(optimizer: Any) -> torch.optim.Optimizer | None:
     """The torch optimizer that does the stepping: this one, or the one inside a wrapper such as Lookahead."""
     for _ in range(4):
         attributes = getattr(optimizer, "__dict__", {})
-        inner = next(
-            (attributes[key] for key in ("optimizer", "_optimizer", "base_optimizer") if key in attributes), None
-        )
-        if torch_compat.has_step_hooks(optimizer) and inner is None:
-            return optimizer
+        inner = next((attributes[key] for key in _INNER_OPTIMIZERS if key in attributes), None)
+        if inner is None and isinstance(optimizer, torch.optim.Optimizer):
+            if torch_compat.has_step_hooks(optimizer):
+                return optimizer
+            inner = next((value for value in attributes.values() if isinstance(value, torch.optim.Optimizer)), None)
         optimizer = inner
     return None
 
