@@ -16,6 +16,11 @@ from monai_nanguard.patching import Undo, undoing
 
 _WRITERS = ("torch.utils.tensorboard.writer", "tensorboardX.writer")
 _WRITES = ("add_scalar", "add_scalars", "add_histogram")
+_LEFT_ALONE = {
+    "monai_nanguard.inferers.guarded_inferer": ("GuardedInferer", ("__call__",)),  # It guards itself.
+    "monai.optimizers.lr_finder": ("LearningRateFinder", ("range_test",)),  # These two diverge on purpose.
+    "torch_lr_finder.lr_finder": ("LRFinder", ("range_test",)),
+}
 
 
 def intercepting(undo: list[Undo], kind: str, names: Sequence[str], handler: Any) -> Callable[[ModuleType], None]:
@@ -33,13 +38,13 @@ def install(undo: list[Undo], guard: GuardState) -> None:
     for module, (kind, names) in TRAINERS.items():
         handler = trainers.run_engine if kind == "Engine" else trainers.run_lightning
         when_imported(undo, module, intercepting(undo, kind, names, handler))
-    inferer = intercepting(undo, "GuardedInferer", ("__call__",), _guards_itself)
-    when_imported(undo, "monai_nanguard.inferers.guarded_inferer", inferer)
+    for module, (kind, names) in _LEFT_ALONE.items():
+        when_imported(undo, module, intercepting(undo, kind, names, _left_alone))
     for module in _WRITERS:
         when_imported(undo, module, partial(_make_safe, undo))
 
 
-def _guards_itself(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _left_alone(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with owned_by(call):
         return call(*args, **kwargs)
 

@@ -12,6 +12,7 @@ import pytest
 import torch
 from ignite.engine import Engine, create_supervised_trainer
 from monai.data import MetaTensor, ThreadDataLoader
+from monai.optimizers import LearningRateFinder
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.optim import SGD, Adam
@@ -473,3 +474,18 @@ def test_a_block_rolls_back_and_stops():
                 train([batch], net, optimizer)
     assert actions(guard) == [(2, "rolled_back"), (4, "stopped")]
     assert_identical(state_of(net), start)
+
+
+def test_a_search_for_the_learning_rate_may_diverge():
+    def run():
+        net = make_net()
+        optimizer = SGD(net.parameters(), 0.01)
+        finder = LearningRateFinder(net, optimizer, mse, device="cpu", verbose=False)
+        finder.range_test(loader(make_batches(4)), start_lr=1e-3, end_lr=1e9, num_iter=40, diverge_th=INF)
+        train(loader(make_batches(4)), net, optimizer)
+        return finder.history["loss"], state_of(net, optimizer)
+
+    with guard_training() as guard:
+        losses, state = run()
+    assert not is_finite(losses) and (guard.incidents, guard.alerts, guard.lr_factor) == ([], [], 1)
+    assert_identical(state, run()[1])
