@@ -16,7 +16,7 @@ from monai_nanguard.incidents.files import read_incidents
 from monai_nanguard.tensors.fused import Probe
 from tests.finite.guards import GUARDS, block, decorator, ignite, unedited
 from tests.soak import healthy
-from tests.support import assert_identical, warnings_in
+from tests.support import assert_identical, make_step, warnings_in
 
 RISKY = ("gan_with_one_backward_pass-adam", "two_optimizers-sgd", "small_first_weights-adam")
 every_guard = pytest.mark.parametrize("train", GUARDS)
@@ -316,3 +316,15 @@ def test_the_update_of_a_network_with_many_tensors_is_estimated_from_some_of_the
     movement.after_update(weights, probe)
     probe.read()
     assert movement.result() == (pytest.approx(0.1, rel=0.1), False)
+
+
+@pytest.mark.parametrize("mode", healthy.MODES)
+@pytest.mark.parametrize(("kind", "lr"), [(torch.optim.RMSprop, 0.01), (torch.optim.Adagrad, 0.1)])
+def test_an_optimizer_whose_first_update_overshoots_is_left_alone(kind, lr, mode):
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(8, 300), nn.ReLU(), nn.Linear(300, 1))
+    guard = StepGuard(finite_faults=mode)
+    step = guard(make_step(net, kind(net.parameters(), lr)))
+    losses = [float(step((x, x[:, :1]))) for x in torch.rand(80, 16, 8) + 0.5]
+    assert losses[1] > 30 * losses[0] > 60 * min(losses[-10:])
+    assert not guard.alerts and not guard.incidents

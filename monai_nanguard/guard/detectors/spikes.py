@@ -96,9 +96,10 @@ class Spikes:
             envelope = self._envelopes.get((quantity, name))
             if envelope is None:
                 continue
-            # A few values do not show what is normal, so it takes a large update too to judge by them.
+            # A few values do not show what is normal, and RMSprop's first update overshoots in healthy runs.
             usual = envelope.recent or (max(envelope.first, default=0.0) if large_update else 0.0)
-            if not 0 < _FAR * usual < abs(value) or (quantity == "update" and not large_update):
+            far = _FAR if envelope.recent else _SURE
+            if not 0 < far * usual < abs(value) or (quantity == "update" and not large_update):
                 continue
             peak = max(envelope.peak, usual, _LEAST_UPDATE_PEAK if quantity == "update" else 1)
             sure = abs(value) > (_FAR if large_update else _SURE) * peak
