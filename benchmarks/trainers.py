@@ -20,7 +20,8 @@ from monai_nanguard import NanGuard
 NO_GUARD, OURS = "no guard", "`NanGuard()`"
 TERMINATE, LOOP = "`TerminateOnNan`", "per-parameter `isfinite` loop"
 ANOMALY, STABILITYGUARD = "`detect_anomaly`", "stabilityguard"
-TOOLS = (OURS, ACTING, TERMINATE, LOOP, RIVAL, ANOMALY, STABILITYGUARD)
+NORMS = "the norms of all gradients and weights, and nothing else"
+TOOLS = (OURS, ACTING, NORMS, TERMINATE, LOOP, RIVAL, ANOMALY, STABILITYGUARD)
 
 
 class Workload(NamedTuple):
@@ -80,6 +81,12 @@ def transformer(quick, layers=None):
     )
 
 
+@torch.no_grad()
+def read_norms(tensors):
+    """Twice a step, this is what it costs to know of a bad update before it is made, and of bad weights after it."""
+    return torch.stack(torch._foreach_norm(tensors)).tolist()
+
+
 class Stopwatch:
     def __init__(self):
         self.seconds = 0.0
@@ -118,6 +125,7 @@ class Trainer:
         optimizer.stopwatch = work = self.work
         if tool == STABILITYGUARD:
             optimizer = guarded_optimizer(optimizer, network, log_dir)
+        parameters = list(network.parameters())
         scaler = torch.amp.GradScaler(DEVICE.type) if tool == RIVAL else None
 
         def step(engine, batch):
@@ -127,11 +135,15 @@ class Trainer:
                 pred = network(image)
                 loss = workload.loss(pred, label)
                 (scaler.scale(loss) if scaler else loss).backward()
+            if tool == NORMS:
+                read_norms([p.grad for p in parameters if p.grad is not None])
             if scaler:
                 scaler.step(optimizer)
                 scaler.update()
             elif tool != LOOP or all(p.grad.isfinite().all() for p in network.parameters() if p.grad is not None):
                 optimizer.step()
+            if tool == NORMS:
+                read_norms(parameters)
             return {"pred": pred.detach(), "loss": loss.detach()}
 
         self.engine = Engine(step)
