@@ -328,3 +328,7 @@ def test_an_optimizer_whose_first_update_overshoots_is_left_alone(kind, lr, mode
     losses = [float(step((x, x[:, :1]))) for x in torch.rand(80, 16, 8) + 0.5]
     assert losses[1] > 30 * losses[0] > 60 * min(losses[-10:])
     assert not guard.alerts and not guard.incidents
+
+
+def test_tiny_first_weights_may_be_outgrown_in_one_step():
+    assert healthy.judge("small_first_weights-adam", 1, "act", 60) is None

@@ -16,6 +16,7 @@ from monai_nanguard.tensors.memory import in_memory_order
 _VALUES = 4096
 _TENSORS = 32  # Each costs the host time, and a GPU a launch.
 _LARGEST = 1e30  # In place of an update whose norm overflows.
+_LEAST_WEIGHT = 0.01  # Weights that start smaller than this are soon outgrown in a healthy run.
 _REPLACED = 0.05  # Code between steps that moves the weights so far has loaded, pruned or reset them.
 
 
@@ -30,6 +31,7 @@ class Movement:
         self._before: list[Tensor] = []
         self._last: list[Tensor] = []
         self._norms: Numbers | None = None
+        self._least_size = 0.0
 
     def forget(self) -> None:
         """The guard has changed the weights itself."""
@@ -56,12 +58,13 @@ class Movement:
         size, update, jump = (math.hypot(*values[part * count : (part + 1) * count]) for part in range(3))
         if not 0 < size < math.inf:
             return None, False
-        return min(update / size, _LARGEST), jump > _REPLACED * size
+        return min(update / max(size, self._least_size), _LARGEST), jump > _REPLACED * size
 
     def _sample(self, weights: Sequence[Tensor]) -> list[Tensor]:
         with torch.no_grad(), torch_compat.without_subclasses():
             if weights is not self._weights:
                 self._weights, self._chosen = weights, _some_of(weights)
+                self._least_size = _LEAST_WEIGHT * math.sqrt(sum(weight.numel() for weight in self._chosen))
             if (addresses := list(map(Tensor.data_ptr, self._chosen))) != self._addresses:
                 self._addresses, self._groups = addresses, _choose(self._chosen)
             return [torch.cat(views) * factors for views, factors in self._groups]
