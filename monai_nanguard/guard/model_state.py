@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -95,8 +94,6 @@ class ModelState:
         self._optimized = self._count_optimized()
         optimized = {id(p): p for optimizer in parts.optimizers for p in parameters_of(optimizer)}
         self._names: dict[int, str] = {}
-        self._known_buffers: list[Tensor | None] = []
-        self._checked_buffers: dict[int, Tensor] = {}
         self.trained: list[nn.Module] = []
         self.frozen: list[Tensor] = []
         weights: dict[int, Tensor] = {}
@@ -150,20 +147,15 @@ class ModelState:
 
     def checked_buffers(self) -> dict[int, Tensor]:
         """The buffers that must stay finite, by slot."""
-        buffers = self.parts.buffers()
-        known = [] if self._is_lazy else self._known_buffers
-        if len(buffers) != len(known) or any(map(operator.is_not, buffers, known)):
-            self._known_buffers = buffers
-            self._checked_buffers = {
-                slot: buffer
-                for slot, buffer in enumerate(buffers)
-                if buffer is not None
-                and slot not in self._mask_slots
-                and not is_lazy(buffer)
-                and can_be_non_finite(buffer)
-                and not buffer.is_meta
-            }
-        return self._checked_buffers
+        return {
+            slot: buffer
+            for slot, buffer in enumerate(self.parts.buffers())
+            if buffer is not None
+            and slot not in self._mask_slots
+            and not is_lazy(buffer)
+            and can_be_non_finite(buffer)
+            and not buffer.is_meta
+        }
 
     def is_statistic(self, slot: int) -> bool:
         """Whether a buffer holds running statistics, which nobody makes non-finite on purpose."""
@@ -172,7 +164,6 @@ class ModelState:
     def allow(self, slot: int) -> None:
         """Accept that a buffer is non-finite by design."""
         self._mask_slots.add(slot)
-        self._known_buffers = []
 
     def name_of(self, weight: Tensor) -> str:
         return self._names.get(id(weight), f"a parameter of shape {tuple(weight.shape)}")
