@@ -41,6 +41,17 @@ def make_batches(count, side=8, device="cpu", **spoiled):
     return batches
 
 
+def run_steps(how, step, batches, **options):
+    """Returns the guard, which is `None` if `how` is."""
+    guard = guard_training(**options) if how == "unedited" else StepGuard(**options) if how else None
+    step = guard(step) if how == "function" else step
+    with guard if how == "unedited" else nullcontext():
+        for batch in DataLoader(batches, batch_size=None):
+            with guard.step(batch) if how == "block" else nullcontext():
+                step(batch)
+    return guard
+
+
 def train(how, net, batches, loss_function, **options):
     """Returns the guard and the final state."""
     optimizer, device = Adam(net.parameters()), net[0].weight.device
@@ -52,12 +63,7 @@ def train(how, net, batches, loss_function, **options):
         optimizer.step()
         return loss.item()
 
-    guard = guard_training(**options) if how == "unedited" else StepGuard(**options) if how else None
-    step = guard(step) if how == "function" else step
-    with guard if how == "unedited" else nullcontext():
-        for batch in DataLoader(batches, batch_size=None):
-            with guard.step(batch) if how == "block" else nullcontext():
-                step(batch)
+    guard = run_steps(how, step, batches, **options)
     return guard, state_of(net, optimizer)
 
 

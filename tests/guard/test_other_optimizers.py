@@ -1,16 +1,13 @@
 """Optimizers as research code writes them, and weights that no optimizer moves."""
 
 from collections import OrderedDict
-from contextlib import nullcontext
 
 import pytest
 import torch
 from monai.networks.nets import VQVAE
 from torch.optim import Adam, Optimizer
-from torch.utils.data import DataLoader
 
-from monai_nanguard import StepGuard, guard_training
-from tests.device.test_training import make_batches, make_net
+from tests.device.test_training import make_batches, make_net, run_steps
 from tests.support import NAN, actions, assert_identical, state_of, warnings_in, without
 
 
@@ -67,13 +64,7 @@ def train(how, net, optimizer, loss_of, batches, with_closure=False, **options):
 
         optimizer.step(closure) if with_closure else (closure(), optimizer.step())
 
-    guard = guard_training(**options) if how == "unedited" else StepGuard(**options) if how else None
-    step = guard(step) if how == "function" else step
-    with guard if how == "unedited" else nullcontext():
-        for batch in DataLoader(batches, None):
-            with guard.step(batch) if how == "block" else nullcontext():
-                step(batch)
-    return guard, state_of(net)
+    return run_steps(how, step, batches, **options), state_of(net)
 
 
 @pytest.mark.parametrize("with_closure", [False, True])
