@@ -268,7 +268,8 @@ FAULTS = {
     "the slope of a root in a scripted layer": Fault(
         "unstable_op",
         ("backward", "SqrtBackward", "1", ""),
-        network=lambda: nn.Sequential(unet(), torch.jit.script(Root())),
+        # A new class, since TorchScript fuses the graph of one that has run before, and the origin is then that graph.
+        network=lambda: nn.Sequential(unet(), torch.jit.script(type("Root", (Root,), {})())),
     ),
     "the slope of a root in a compiled network": Fault(
         "unstable_op",
