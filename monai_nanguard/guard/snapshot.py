@@ -99,17 +99,13 @@ class Snapshot:
         """False once weights are being trained that it does not have."""
         return set(map(id, self._model.all_weights)) <= set(map(id, self._weights))
 
-    def restore_networks(self) -> None:
+    def restore(self) -> None:
         saved, parts = self._saved, self._model.parts
         for weight, stored in zip(self._weights, saved["weights"], strict=True):
             overwrite(weight, stored.values)
         for (table, key), stored in zip(parts.slots, saved["buffers"], strict=False):
             if stored is not None and (buffer := loaded(stored, table[key])) is not table[key]:
                 table[key] = buffer
-
-    def restore(self) -> None:
-        saved, parts = self._saved, self._model.parts
-        self.restore_networks()
         for optimizer in parts.optimizers:  # One that is newer than the snapshot starts afresh.
             moments = rebuilt_with(saved["moments"].get(optimizer, {}), loaded, state_of(optimizer))
             state_of(optimizer).clear()

@@ -48,7 +48,7 @@ def bad_start(schedule, optimizer=sgd, loss=squared_error, steps=110):
 
 
 def slowly_ruined():
-    """From step 150 it climbs the loss in small steps, so only a replay can tell it from harder data."""
+    """From step 150 it climbs the loss in small steps, which looks just like harder data."""
     run = Run(0, adam, steps=220, loss=cross_entropy, network=without_norm)
     run.changes[150] = lambda: run.optimizer.param_groups[0].update(maximize=True, lr=1e-3)
     run.calls, objective = 0, run.objective
@@ -214,26 +214,11 @@ def test_the_policy_decides_what_acting_may_do():
     assert run.dice() > 0.9
 
 
-@pytest.mark.parametrize("train", [train for train in GUARDS if train not in (block, unedited)])
-def test_a_replay_confirms_a_collapse_that_the_numbers_cannot(train):
-    (incident,) = train(slowly_ruined(), finite_faults="act").incidents
-    assert (incident.action, incident.cause) == ("rolled_back", "collapse")
-    assert "On the same batches" in incident.evidence["finding"]
-
-
-@pytest.mark.parametrize(
-    ("train", "options"),
-    [
-        (decorator, {}),
-        (decorator, {"finite_faults": "act", "explain": False}),
-        (block, {"finite_faults": "act"}),
-        (unedited, {"finite_faults": "act"}),
-    ],
-)
-def test_no_step_is_run_again_where_that_is_not_allowed(train, options):
+@every_guard
+def test_a_rise_without_large_updates_is_neither_run_again_nor_rolled_back(train):
     run, forward = slowly_ruined(), []
     run.network.register_forward_hook(lambda *_: forward.append(1))
-    assert not train(run, **options).incidents
+    assert not train(run, finite_faults="act").incidents
     assert run.calls == len(forward) == run.steps
 
 

@@ -46,7 +46,7 @@ def test_a_negative_loss_can_spike_and_is_no_level_to_collapse_from():
 
 
 def test_a_level_that_stays_is_not_sure():
-    assert {found.sure for found in feed(400, after(100, gradient=1e4, loss=1e4))} == {False}
+    assert {spike.sure for spike in feed(400, after(100, gradient=1e4, loss=1e4))} == {False}
 
 
 def test_a_first_hard_batch_after_thousands_of_easy_ones_is_not_sure():
@@ -79,10 +79,10 @@ def ruin(step):
     return {"update": 0.1, "lr": 5.0} if 195 <= step < 200 else {"loss": 0.9} if step >= 200 else {}
 
 
-def test_a_rise_after_large_updates_is_one_sure_collapse():
+def test_a_rise_after_large_updates_is_one_collapse():
     detectors = FiniteFaults()
     (collapse,) = feed(600, ruin, detectors)
-    assert isinstance(collapse, Collapse) and collapse.sure
+    assert isinstance(collapse, Collapse)
     assert (collapse.calm_step, collapse.since, collapse.step, collapse.lr) == (180, 200, 230, 5.0)
     assert str(collapse).startswith("the loss rose from 0.1 to 0.9 at step 200")
     assert detectors.collapses.safe_lr(5.0) == 0.05
@@ -91,12 +91,11 @@ def test_a_rise_after_large_updates_is_one_sure_collapse():
 
 def test_a_loss_that_falls_through_0_collapses_alike():
     (collapse,) = feed(600, lambda step: {**ruin(step), "loss": ruin(step).get("loss", 0.1 + 0.9 * 0.95**step) - 1})
-    assert collapse.sure and collapse.since == 200
+    assert collapse.since == 200
 
 
-def test_large_updates_that_only_follow_a_rise_do_not_make_it_sure():
-    (collapse,) = feed(600, after(200, loss=0.9, update=0.1))
-    assert not collapse.sure
+def test_large_updates_that_only_follow_a_rise_make_no_collapse():
+    assert feed(600, after(200, loss=0.9, update=0.1)) == []
 
 
 def test_a_rise_that_comes_back_is_no_collapse_but_is_not_calm_while_it_lasts():
@@ -112,7 +111,7 @@ def test_competing_networks_do_not_collapse():
 
 def test_optimizers_that_share_a_loss_collapse():
     both = {"gradients": {"encoder": 1.0, "head": 1.0}, "sharing": ("head",)}
-    assert [collapse.sure for collapse in feed(600, lambda step: {**ruin(step), **both})] == [True]
+    assert [type(one) for one in feed(600, lambda step: {**ruin(step), **both})] == [Collapse]
 
 
 def test_dead_layers_are_a_stall_though_a_unit_fires_now_and_then_and_the_loss_has_halved():
@@ -217,4 +216,4 @@ def test_any_numbers_leave_a_state_that_json_can_hold(stretches):
 @pytest.mark.parametrize(("lr", "count"), [(5.0, 1), (0.2, 0)])
 def test_a_small_rise_is_a_collapse_only_at_a_far_higher_rate(lr, count):
     found = feed(400, lambda step: {"lr": lr, "update": 0.1, "loss": 0.1 if step < 210 else 0.2} if step > 200 else {})
-    assert [collapse.sure for collapse in found] == [True] * count
+    assert [type(one) for one in found] == [Collapse] * count

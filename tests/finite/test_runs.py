@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.faults.finite.faulty import FAULTY
 from benchmarks.faults.finite.healthy import HEALTHY
-from monai_nanguard.guard.detectors.finite import FiniteFaults, Signals, Stall
+from monai_nanguard.guard.detectors.finite import FiniteFaults, Signals, Spike
 from tests.finite.signals import record
 
 STALLS = {
@@ -32,7 +32,7 @@ def test_a_fault_is_nominated_by_its_cause_and_its_twin_is_not(name):
         assert first.step == run.fault <= step < run.fault + 5
         assert first.sure or run.spoiled
     elif FAULTY[name].cause == "collapse":
-        assert first.sure and first.calm_step < first.since <= step < first.since + 50
+        assert first.calm_step < first.since <= step < first.since + 50
     else:
         assert (first.reason, first.since) == (STALLS[name.split("-")[0]], run.fault) and step < 50
     assert nominations(twin) == []
@@ -41,7 +41,7 @@ def test_a_fault_is_nominated_by_its_cause_and_its_twin_is_not(name):
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_the_numbers_of_a_healthy_run_never_show_a_fault(name):
-    assert [one for _, one in nominations(HEALTHY[name](steps=300)) if isinstance(one, Stall) or one.sure] == []
+    assert [one for _, one in nominations(HEALTHY[name](steps=300)) if not isinstance(one, Spike) or one.sure] == []
 
 
 @pytest.mark.parametrize("name", ["mask_of_255-sgd", "hot_voxel-adam", "rate_too_high_for_dice-sgd"])

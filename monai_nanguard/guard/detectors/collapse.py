@@ -22,7 +22,7 @@ _LARGE_UPDATE = 0.05
 
 @dataclass(frozen=True)
 class Collapse:
-    """A lasting rise of the loss.
+    """A lasting rise of the loss after unusually large updates.
 
     Attributes:
         step: The step at which it was noticed.
@@ -30,12 +30,9 @@ class Collapse:
         calm_step: The last step after which the loss was still near its best, with ordinary updates.
         best: The level that the loss had reached.
         loss: Its level now.
-        margin: By how much the present weights must lose to older ones on the same batches, to confirm it.
         usual_update: The largest update while the run was learning, as a share of the weights.
         update: The largest one that led up to the rise.
         lr: The highest learning rate that led up to the rise.
-        sure: Whether unusually large updates came before the rise. If not, it may be harder data or a new loss term,
-            and only old and new weights on the same batches can tell.
     """
 
     step: int
@@ -43,16 +40,14 @@ class Collapse:
     calm_step: int
     best: float
     loss: float
-    margin: float
     usual_update: float
     update: float
     lr: float | None
-    sure: bool
 
     def __str__(self) -> str:
         rise = f"the loss rose from {self.best:.3g} to {self.loss:.3g} at step {self.since} and has stayed there"
         moved = f", after updates of up to {self.update:.1%} of the weights ({self.usual_update:.1%} while it learned)"
-        return rise + moved if self.sure else rise
+        return rise + moved
 
 
 @dataclass
@@ -210,10 +205,9 @@ class Collapses:
         update = max(update for _, _, update, _ in steps[:rise])
         lr = max((lr for _, _, _, lr in steps[:rise] if lr is not None), default=None)
         lr_rose = lr is not None and lr > 2 * course.usual_lr > 0
-        sure = update > (_LARGE_UPDATE if lr_rose else self._large_update())
-        # Where two networks compete, the loss of one rises whenever the other learns. And a run that was never seen
-        # to learn, such as a resumed one, gives no measure of how large a rise is.
-        if len(course.optimizers) > 1 or not (sure or self._has_learned()):
+        # Without large updates, harder data or a new loss term explains the rise. And where two networks compete, the
+        # loss of one rises whenever the other learns.
+        if update <= (_LARGE_UPDATE if lr_rose else self._large_update()) or len(course.optimizers) > 1:
             return None
         return Collapse(
             step=step,
@@ -221,11 +215,9 @@ class Collapses:
             calm_step=course.calm_step,
             best=best,
             loss=median(course.high),
-            margin=(line - best) / 2,
             usual_update=course.usual_update,
             update=update,
             lr=lr,
-            sure=sure,
         )
 
     def state_dict(self) -> dict[str, Any]:

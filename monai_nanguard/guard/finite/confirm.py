@@ -1,9 +1,8 @@
-"""Forward passes that confirm a collapse or explain a stall. They are replays, and so leave no trace."""
+"""Looks for a float16 overflow that a finite loss hides, in a replay of the forward pass."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
@@ -28,34 +27,8 @@ class _HasLoss(BaseException):
     """Ends a replay before its backward pass. No `except Exception` in the user's step may swallow it."""
 
 
-def loss_of(
-    result: StepResult, again: Again, load: Callable[[], None] = lambda: None, mode: Sandbox | None = None
-) -> float | None:
-    """The first loss of the step, after `load` has written other weights. `None` if the replay did not get there."""
-    losses: list[float] = []
-
-    def stop(loss: Any) -> None:
-        losses.extend(float(tensor.detach().sum()) for tensor in tensors_in(loss))
-        raise _HasLoss
-
-    def scale(call: Callable[..., Any], scaler: Any, outputs: Any) -> None:
-        stop(outputs)
-
-    def run(batch: Any) -> Any:
-        load()
-        with undoing() as undo:
-            torch_compat.intercept(undo, torch.autograd, "backward", lambda call, *args, **kwargs: stop(args[:1]))
-            for kind in torch_compat.with_own_method(GradScaler, "scale"):
-                torch_compat.intercept(undo, kind, "scale", scale)
-            return again.run(batch)
-
-    # A replay that fails, as for want of memory, confirms nothing and must not end a run.
-    with suppress(Exception, WouldCommunicate):
-        try:
-            Replay(result, replace(again, run=run))(result.batch, nullcontext(), mode or Sandbox())
-        except _HasLoss as signal:
-            release_frames(signal)
-    return losses[0] if losses and math.isfinite(losses[0]) else None
+def _end_replay(*_: Any, **__: Any) -> None:
+    raise _HasLoss
 
 
 class _Overflows(Sandbox):
@@ -80,6 +53,19 @@ class _Overflows(Sandbox):
 
 def hidden_overflow(result: StepResult, again: Again) -> Origin | None:
     """Where float16 overflows in a step whose loss is finite, as in the denominator of a Dice loss."""
+
+    def forward_pass(batch: Any) -> Any:
+        with undoing() as undo:
+            torch_compat.intercept(undo, torch.autograd, "backward", _end_replay)
+            for kind in torch_compat.with_own_method(GradScaler, "scale"):
+                torch_compat.intercept(undo, kind, "scale", _end_replay)
+            return again.run(batch)
+
     mode = _Overflows(Places(result.start.parts.networks))
-    loss_of(result, again, mode=mode)
+    # A replay that fails, as for want of memory, shows nothing and must not end a run.
+    with suppress(Exception, WouldCommunicate):
+        try:
+            Replay(result, replace(again, run=forward_pass))(result.batch, nullcontext(), mode)
+        except _HasLoss as signal:
+            release_frames(signal)
     return mode.origin

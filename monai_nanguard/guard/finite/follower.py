@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
-from statistics import fmean, median
+from dataclasses import dataclass, replace
 from typing import Any
 
 from monai_nanguard.explain.batch import Batch
@@ -21,8 +20,6 @@ from monai_nanguard.guard.snapshots import Snapshots
 from monai_nanguard.guard.watcher import Watcher
 
 _SKIPS_IN_A_ROW = 3  # Without a sample that stands out. A spike that lasts longer is a new level.
-_TRIAL_BATCHES = 4
-_STAYED = 0.9
 _QUIET = 100  # One ruin is nominated many times. It is news again after so many steps without a nomination.
 _FILES_NAMED = 32
 _LOWEST_LOSS = -10  # Dice losses, summed over a few resolutions, stay above this.
@@ -55,15 +52,6 @@ class Trouble:
     lr: float | None = None
 
 
-@dataclass
-class _Trial:
-    """A collapse that may be harder data, and the losses of older and present weights on the batches since."""
-
-    collapse: Collapse
-    older: list[float] = field(default_factory=list)
-    present: list[float] = field(default_factory=list)
-
-
 class Follower:
     """Serves one watcher. It changes nothing, and talks to no other rank.
 
@@ -85,7 +73,6 @@ class Follower:
         self._offset: int | None = None
         self._skips_in_a_row = 0
         self._quiet: dict[object, int] = {}
-        self._trial: _Trial | None = None
         self._waiting: tuple[Place, float | None] | None = None
         self._epoch = self._epoch_start = self._epoch_length = self._last_iteration = 0
         self._has_checked_masks = False
@@ -97,7 +84,7 @@ class Follower:
     @property
     def is_calm(self) -> bool:
         """Whether nothing is under suspicion, so that the present state is worth a snapshot."""
-        return self.memory.detectors.calm and not (self._trial or self.troubles or self._skips_in_a_row)
+        return self.memory.detectors.calm and not (self.troubles or self._skips_in_a_row)
 
     @property
     def calm_iteration(self) -> int | None:
@@ -106,7 +93,7 @@ class Follower:
         return self._iteration(step) if step else None
 
     def resume(self, memory: Memory) -> None:
-        self.memory, self._offset, self._trial = memory, None, None
+        self.memory, self._offset = memory, None
 
     def begin_step(self, iteration: int, batch: Any) -> Meter:
         if self._offset is None:
@@ -141,7 +128,7 @@ class Follower:
         self.memory.detectors.load_state_dict(note["detectors"])
         self.movement.forget()
         self.troubles = [trouble for trouble in self.troubles if not trouble.must_go_back]
-        self._trial, self._waiting, self._skips_in_a_row = None, None, 0
+        self._waiting, self._skips_in_a_row = None, 0
 
     def place_of(self, result: StepResult) -> Place:
         names = Batch(result.batch, self.watcher.options.name_key).names()
@@ -152,7 +139,7 @@ class Follower:
         """Add a step that was not undone. `again` is given if it may be run again."""
         memory, suspicion, traits = self.memory, meter.suspicion, result.traits
         if meter.weights_replaced:
-            memory.detectors, self._trial, self.floor = FiniteFaults(), None, result.iteration
+            memory.detectors, self.floor = FiniteFaults(), result.iteration
         if meter.ranges and not (suspicion and suspicion.outlier and self._is_first_sight(suspicion)):
             memory.outliers.learn(meter.ranges.read())
         self._skips_in_a_row *= suspicion is not None
@@ -180,14 +167,9 @@ class Follower:
                 self._add_stall(replace(one, since=self._iteration(one.since)), meter, result, again)
             elif isinstance(one, Collapse):
                 one = replace(one, since=self._iteration(one.since), calm_step=self._iteration(one.calm_step))
-                if one.sure:
-                    self._add_collapse(one, result)
-                elif again:
-                    self._trial = _Trial(one)
+                self._add_collapse(one, result)
             elif one.sure:
                 self._add_sure_spike(one, result, signals.lr)
-        if self._trial and again:
-            self._try(self._trial, result, again)
         if signals.loss is not None and signals.loss < _LOWEST_LOSS and not self._has_checked_masks:
             self._check_masks(result, signals.loss)
 
@@ -228,9 +210,9 @@ class Follower:
             words = wording.of_spike(suspicion.spike, outlier, lr)
             self.troubles.append(Trouble(words, place, calm, is_ruinous, None if outlier else lr))
 
-    def _add_collapse(self, collapse: Collapse, result: StepResult, losses: tuple[float, float] | None = None) -> None:
+    def _add_collapse(self, collapse: Collapse, result: StepResult) -> None:
         if self._is_news("collapse") or (self.acts and self._snapshots.newest):
-            words, place = wording.of_collapse(collapse, losses), self.place_of(result)
+            words, place = wording.of_collapse(collapse), self.place_of(result)
             self.troubles.append(Trouble(words, replace(place, files=()), collapse.calm_step, self.acts, collapse.lr))
 
     def _add_stall(self, stall: Stall, meter: Meter, result: StepResult, again: Again | None) -> None:
@@ -245,25 +227,6 @@ class Follower:
             may_hide_inf = again and stall.reason in ("zero_gradient", "vanished_gradient")
             overflow = confirm.hidden_overflow(result, again) if again and may_hide_inf else None
             self.troubles.append(Trouble(wording.of_stall(stall, meter.live_weights, overflow), place, stall.since - 1))
-
-    def _try(self, trial: _Trial, result: StepResult, again: Again) -> None:
-        """On each new batch in turn, so that none has to be kept."""
-        snapshot = self._snapshots.before(trial.collapse.calm_step, self.floor)
-        older = confirm.loss_of(result, again, snapshot.restore_networks) if snapshot else None
-        present = None if older is None else confirm.loss_of(result, again)
-        if older is None or present is None:
-            self._trial = None
-            return
-        trial.older.append(older)
-        trial.present.append(present)
-        if len(trial.older) == _TRIAL_BATCHES:
-            self._trial, losses = None, (fmean(trial.older), fmean(trial.present))
-            # A first lesion can throw a healthy run back too, but then the loss is already falling again.
-            best, risen = trial.collapse.best, trial.collapse.loss
-            if losses[1] - losses[0] > trial.collapse.margin and median(trial.present) - best > _STAYED * (
-                risen - best
-            ):
-                self._add_collapse(trial.collapse, result, losses)
 
     def _check_masks(self, result: StepResult, loss: float) -> None:
         """Where every mask holds 255, none stands out and nothing jumps."""

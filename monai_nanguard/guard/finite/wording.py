@@ -45,14 +45,9 @@ def of_spike(spike: Spike, outlier: Outlier | None, lr: float | None) -> Words:
     return Words("spike", str(spike), finding, f"{_LOWER_THE_RATE} If it is as you meant it, check the batch's files.")
 
 
-def of_collapse(collapse: Collapse, losses: tuple[float, float] | None = None) -> Words:
-    """`losses` are those of the older and the present weights on the same batches."""
-    finding = "Unusually large updates came before the rise."
-    if losses:
-        finding = (
-            f"On the same batches, older weights have a loss of {losses[0]:.3g}, the present ones {losses[1]:.3g}."
-        )
-    return Words("collapse", str(collapse), finding + _rate(collapse.lr), _LOWER_THE_RATE)
+def of_collapse(collapse: Collapse) -> Words:
+    finding = f"Unusually large updates came before the rise.{_rate(collapse.lr)}"
+    return Words("collapse", str(collapse), finding, _LOWER_THE_RATE)
 
 
 def of_stall(stall: Stall, live_weights: Sequence[str], overflow: Origin | None) -> Words:
