@@ -107,16 +107,18 @@ class Guarding:
         if not self._has_started:
             logger.warning(f"The bundle never ran its {self._section.trainer!r}, so nothing was guarded.")
         guarded = internals.interceptor_of(self._trainer) if self._trainer else None
-        if guarded and guarded.has_trained and guarded.guard.stopped and not self._is_ours(guarded):
+        if guarded and guarded.has_trained and guarded.guard.stopped and self._fails_the_job(guarded):
             raise TrainingStopped(f"The bundle's guard stopped the training.\n{guarded.guard.log.incidents[-1]}")
         every = list(filter(None, map(internals.interceptor_of, self._engines)))
         for guarded in () if any(guarded.has_trained for guarded in every) else every:
-            if guarded.failure and (guarded.guard.options.raise_on_stop or not self._is_ours(guarded)):
+            if guarded.failure and self._fails_the_job(guarded):
                 guarded.wait_for_ranks()
                 raise guarded.failure
 
-    def _is_ours(self, guarded: Any) -> bool:
-        return self.guard is not None and guarded.guard.log.incidents is self.guard.incidents
+    def _fails_the_job(self, guarded: Any) -> bool:
+        """Only `raise_on_stop: false` in the config's own section lets a failed bundle exit with 0."""
+        is_ours = self.guard is not None and guarded.guard.log.incidents is self.guard.incidents
+        return not is_ours or guarded.guard.options.raise_on_stop is not False
 
     def wait_for_all_ranks(self) -> None:
         """torchrun kills all ranks as soon as one fails, and rank 0 may still be writing its last checkpoint."""

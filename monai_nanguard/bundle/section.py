@@ -87,7 +87,7 @@ def make_guard(parser: ConfigParser) -> NanGuard:
     if "output_dir" not in options:
         own, root = (parser.get_parsed_content(key) if key in parser else None for key in ("output_dir", "bundle_root"))
         options["output_dir"] = own or f"{root or '.'}/eval"  # Where MONAI's experiment tracking writes too.
-    return NanGuard(**{"raise_on_stop": True, **options})
+    return NanGuard(**options)
 
 
 def guard_options(parser: ConfigParser) -> list[str]:

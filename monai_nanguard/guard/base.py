@@ -13,7 +13,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from monai_nanguard.guard.finite.memory import Memory
-from monai_nanguard.guard.options import Options, several
+from monai_nanguard.guard.options import EXCLUDE_BY_DEFAULT, Options, several
 from monai_nanguard.guard.policy import Counters
 from monai_nanguard.incidents.files import FORMAT, OutputFolder, check_format
 from monai_nanguard.incidents.recorder import IncidentLog
@@ -78,11 +78,11 @@ class Guard:
         output_dir: str | os.PathLike[str] | None = None,
         save_batch: bool = False,
         output_transform: Callable[[Any], Any] | None = None,
-        raise_on_stop: bool = False,
+        raise_on_stop: bool | None = None,
         name_key: Hashable = None,
         on_incident: Callable[[Incident], object] | None = None,
-        finite_faults: str = "warn",
-        bad_cases: str = "void",
+        finite_faults: str = "act",
+        bad_cases: str = EXCLUDE_BY_DEFAULT,
         save_state: bool = False,
     ) -> None:
         """
@@ -92,7 +92,7 @@ class Guard:
             scaler: One or several `GradScaler`s.
             policy: `"stop"` undoes a bad step and stops. `"skip"` undoes it and goes on. `"rollback"` skips, and goes
                 back to a healthy snapshot with a lower learning rate when skipping does not help.
-            max_consecutive: The number of consecutive bad steps, or void validations, that ends the skipping.
+            max_consecutive: So many bad steps in a row that their batches do not explain end the skipping.
             max_rollbacks: After so many, the next trouble stops the run on the last healthy snapshot. Ten healthy
                 snapshots in a row refill this budget.
             snapshot_every: Good steps between snapshots.
@@ -107,13 +107,15 @@ class Guard:
                 Without it, nothing is.
             save_batch: Keeps the first three bad batches in `output_dir`. They are patient data.
             output_transform: Picks what to check from the step's output.
-            raise_on_stop: Raises `TrainingStopped` once a stopped run has ended. Plain loops always do.
+            raise_on_stop: Whether an engine or a trainer raises `TrainingStopped`, after its last handlers, if the
+                guard gave up or an inference lacks a case. By default it does, except under the policy `"stop"`.
             name_key: The batch's key that names its samples, where the usual ones, such as `name` or the file's path
                 in the metadata, do not.
             on_incident: Called with each incident and alert. An error in it never ends the run.
-            finite_faults: For a spike, a collapse or a stall with finite numbers. `"warn"` gives an alert and changes
-                nothing, `"act"` skips or rolls back once the harm is confirmed, and `"ignore"` does not look.
-            bad_cases: `"void"` gives no score to a validation with a damaged case. `"exclude"` leaves that case out.
+            finite_faults: For a spike, a collapse or a stall with finite numbers. `"act"` undoes harm that was shown,
+                `"warn"` gives an alert instead, and `"ignore"` does not look.
+            bad_cases: `"exclude"` leaves a damaged case out of a validation. `"void"` gives that validation no score.
+                The policy `"stop"` stops at such a case, unless you pass `"exclude"` yourself.
             save_state: Saves what `replay_incident` needs in `output_dir`, for the first three distinct incidents.
                 It copies the weights and the optimizers' state before each step, and the files are patient data.
         """
@@ -137,7 +139,7 @@ class Guard:
             name_key=name_key,
             on_incident=on_incident,
             finite_faults=finite_faults,
-            bad_cases=bad_cases,
+            bad_cases="void" if policy == "stop" and bad_cases is EXCLUDE_BY_DEFAULT else str(bad_cases),
             save_state=save_state,
         )
         folder = None if output_dir is None else OutputFolder(output_dir)

@@ -25,6 +25,13 @@ _CHOICES = {
 _INNER_OPTIMIZERS = ("optimizer", "_optimizer", "base_optimizer")
 
 
+class _Default(str):
+    """A default value that can be told from the same text given by the user."""
+
+
+EXCLUDE_BY_DEFAULT = _Default("exclude")
+
+
 @dataclass(frozen=True)
 class Options:
     """The arguments of `Guard`, with one-or-several arguments as tuples. `every_loss` is `SafeTerminateOnNan`'s."""
@@ -44,7 +51,7 @@ class Options:
     output_dir: str | os.PathLike[str] | None
     save_batch: bool
     output_transform: Callable[[Any], Any] | None
-    raise_on_stop: bool
+    raise_on_stop: bool | None
     name_key: Hashable
     on_incident: Callable[[Any], object] | None
     finite_faults: str
@@ -64,9 +71,11 @@ class Options:
             raise ArgumentError(f"lr_backoff must be above 0 and at most 1, got {self.lr_backoff!r}.")
         if self.max_grad_norm is not None and not _within(self.max_grad_norm, math.inf):
             raise ArgumentError(f"max_grad_norm must be a positive number or None, got {self.max_grad_norm!r}.")
-        for name in ("repair_gradients", "explain", "save_batch", "save_state", "raise_on_stop"):
+        for name in ("repair_gradients", "explain", "save_batch", "save_state"):
             if getattr(self, name) not in (True, False):
                 raise ArgumentTypeError(f"{name} must be True or False, got {getattr(self, name)!r}.")
+        if self.raise_on_stop not in (True, False, None):
+            raise ArgumentTypeError(f"raise_on_stop must be True, False or None, got {self.raise_on_stop!r}.")
         for name in ("output_transform", "on_incident"):
             if getattr(self, name) is not None and not callable(getattr(self, name)):
                 raise ArgumentTypeError(f"{name} must be callable, got {getattr(self, name)!r}.")
@@ -78,6 +87,11 @@ class Options:
             if getattr(self, name) and self.output_dir is None:
                 raise ArgumentError(f"{name}=True needs an output_dir to save the files in.")
         self._check_objects()
+
+    @property
+    def raises(self) -> bool:
+        """Whether an engine or a trainer raises after a stop, or after an inference that lacks a case."""
+        return self.policy != "stop" if self.raise_on_stop is None else self.raise_on_stop
 
     def checked(self, output: Any) -> Any:
         """The part of a step's output that must be finite."""

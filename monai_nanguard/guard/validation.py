@@ -246,8 +246,10 @@ class Validations:
             self._own_recorder = Recorder(self._guard.log.folder, own_rank())
 
     def error_to_raise(self) -> TrainingStopped | None:
-        """Under `raise_on_stop`, the error for a stop or for missing predictions, once all ranks have got this far."""
-        is_due = self._guard.options.raise_on_stop and (self.conclusion.stops or self._setting.is_inference)
+        """The error for a stop or for missing predictions, if one is due, once all ranks have got this far."""
+        options, setting = self._guard.options, self._setting
+        raises = options.raise_on_stop if setting.training else options.raises  # A preview must not end a training.
+        is_due = raises and (self.conclusion.stops or setting.is_inference)
         if not (is_due and self.conclusion.failure):
             return None
         self.wait_for_ranks()

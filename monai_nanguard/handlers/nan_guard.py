@@ -95,7 +95,7 @@ class SafeTerminateOnNan(NanGuard):
     """A drop-in for ignite's `TerminateOnNan` that stops before the bad update, and lets no handler see it.
 
     It is `NanGuard` with the policy `"stop"`. As ignite's handler does, it checks every loss of an output dictionary,
-    such as `d_loss` beside `loss`.
+    such as `d_loss` beside `loss`. It only warns of faults whose numbers are finite.
 
     Args:
         output_transform: Picks what to check from the step's output.
@@ -105,7 +105,7 @@ class SafeTerminateOnNan(NanGuard):
         explain: Replays the bad step to find its cause. The step function then runs again.
         output_dir: Where the incident, the curves and `last_good.pt` are written. Without it, nothing is.
         save_batch: Keeps the bad batch in `output_dir`. It is patient data.
-        raise_on_stop: Raises `TrainingStopped` once the stopped run has ended.
+        raise_on_stop: Raises `TrainingStopped` once the stopped run has ended. By default the engine returns.
         name_key: The batch's key that names its samples, where the usual ones do not.
         on_incident: Called with each incident and alert. An error in it never ends the run.
 
@@ -123,7 +123,7 @@ class SafeTerminateOnNan(NanGuard):
         explain: bool = True,
         output_dir: str | os.PathLike[str] | None = None,
         save_batch: bool = False,
-        raise_on_stop: bool = False,
+        raise_on_stop: bool | None = None,
         name_key: Hashable = None,
         on_incident: Callable[[Incident], object] | None = None,
     ) -> None:
@@ -132,6 +132,7 @@ class SafeTerminateOnNan(NanGuard):
             optimizer=optimizer,
             scaler=scaler,
             policy="stop",
+            finite_faults="warn",
             explain=explain,
             output_dir=output_dir,
             save_batch=save_batch,

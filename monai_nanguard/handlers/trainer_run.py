@@ -35,7 +35,7 @@ class TrainerRun:
     def __init__(self, engine: Engine, training: Run, networks: Iterable[nn.Module]) -> None:
         self.engine, self.guarded = engine, training
         self._modules = [module for network in networks for module in network.modules()]
-        self.raises = training.guard.options.raise_on_stop
+        self.raises = training.guard.options.raises
         self._action: str | None = None
         self._last_good: tuple[Any, Any] = None, None
         self._good_steps = self._bad_steps = 0

@@ -50,7 +50,7 @@ class NanGuardCallback(Guard, _Callback):
     logs NaN, is passed over by whatever monitors it, and never stops the run.
 
     Example:
-        >>> guard = NanGuardCallback(output_dir="runs/spleen", bad_cases="exclude")
+        >>> guard = NanGuardCallback(output_dir="runs/spleen")
         >>> Trainer(precision="16-mixed", callbacks=[guard]).fit(model, train_loader, val_loader)
     """
 
@@ -83,7 +83,7 @@ class NanGuardCallback(Guard, _Callback):
             self._loop.training = self._fit.training
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if self._fit and self._fit.training.stop and self._state.options.raise_on_stop:
+        if self._fit and self._fit.training.stop and self._state.options.raises:
             raise self._fit.training.stop  # Checkpoints stay muted until `on_exception`, since they may save there.
         if self._loop and self._loop.to_raise:
             raise self._loop.to_raise

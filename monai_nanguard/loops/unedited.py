@@ -34,7 +34,6 @@ from monai_nanguard.loops.predictions import Predictions
 from monai_nanguard.loops.threads import warn_of_other_threads
 from monai_nanguard.patching import Undo, run_all
 
-_DEFAULTS = {"bad_cases": "exclude", "raise_on_stop": True}
 # Loaders that take their batches from torch's on another thread, or ahead of time.
 _ITERABLES = {"monai.data.thread_buffer": "ThreadBuffer", "accelerate.data_loader": "DataLoaderShard"}
 # nnU-Net's.
@@ -56,7 +55,7 @@ def guard_training(**options: Any) -> ProgramGuard:
     ignite engine or a Lightning trainer gets its own kind of guard, and TensorBoard writers act as `SafeWriter` does.
 
     The result has every guard's attributes. It ends with the program, with its `close()`, with its `with` block, or
-    with this thread's next call. Here `bad_cases` is `"exclude"` and `raise_on_stop` is true by default.
+    with this thread's next call.
 
     Example:
         >>> guard = guard_training(output_dir="runs/spleen")
@@ -68,7 +67,7 @@ def guard_training(**options: Any) -> ProgramGuard:
     known = inspect.signature(Guard).parameters
     if unknown := [name for name in options if name not in known]:
         raise ArgumentTypeError(f"guard_training has no option {unknown[0]!r}. It takes {', '.join(known)}.")
-    guard = ProgramGuard(**{**_DEFAULTS, **first_use.command_options(), **options})
+    guard = ProgramGuard(**{**first_use.command_options(), **options})
     first_use.stop_waiting()
     for earlier in list(_active):
         if earlier._thread == threading.get_ident():
@@ -77,11 +76,7 @@ def guard_training(**options: Any) -> ProgramGuard:
     return guard
 
 
-guard_training.__signature__ = inspect.signature(Guard).replace(  # type: ignore[attr-defined]
-    parameters=[
-        p.replace(default=_DEFAULTS.get(p.name, p.default)) for p in inspect.signature(Guard).parameters.values()
-    ]
-)
+guard_training.__signature__ = inspect.signature(Guard)  # type: ignore[attr-defined]
 
 
 class ProgramGuard(Guard):
