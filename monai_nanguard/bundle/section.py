@@ -87,6 +87,8 @@ def make_guard(parser: ConfigParser) -> NanGuard:
     if "output_dir" not in options:
         own, root = (parser.get_parsed_content(key) if key in parser else None for key in ("output_dir", "bundle_root"))
         options["output_dir"] = own or f"{root or '.'}/eval"  # Where MONAI's experiment tracking writes too.
+    if options.get("policy") == "stop":  # A config cannot ask whether its run was stopped, and would go on to export.
+        options.setdefault("raise_on_stop", True)
     return NanGuard(**options)
 
 

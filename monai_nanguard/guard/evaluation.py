@@ -38,7 +38,7 @@ class Attempt:
     """One call of the step, on a batch or on a part of it.
 
     Attributes:
-        damaged: If the result is bad, the samples whose non-finite values can account for it.
+        damaged: If the result is bad, the non-finite or blank samples that can account for it.
         can_split: Whether the step can be called again on a part of the batch.
     """
 
@@ -281,4 +281,4 @@ def _damaged(fault: Fault) -> tuple[int, ...]:
         return ()
     rows = ((index, row) for bad in fault.bad_fields for index, row in enumerate(bad.tensor, bad.first))
     last = max(fault.traits.batch.size, 1) - 1
-    return tuple(sorted({min(index, last) for index, row in rows if non_finite_kinds(row)}))
+    return tuple(sorted({min(index, last) for index, row in rows if non_finite_kinds(row)})) or fault.traits.blank

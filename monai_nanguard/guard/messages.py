@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 from monai_nanguard import torch_compat
 from monai_nanguard.guard.model_state import ModelState
 from monai_nanguard.guard.policy import Counters
+from monai_nanguard.incidents.records import Incident
 from monai_nanguard.logs import logger
 
 
@@ -60,6 +61,15 @@ def warn_of_second_loss(name: str, iteration: int) -> None:
         f"Iteration {iteration}: the output's {name} is not finite. Only loss and pred are checked, since a logged "
         "part of the loss may be NaN in a healthy run. Choose what must be finite with output_transform."
     )
+
+
+def incident_of_bad_scores(iteration: int, epoch: int, rank: int) -> Incident:
+    evidence = {"symptom": "every score was NaN or Inf", "finding": "The predictions were finite."}
+    advice = (
+        "Choose the best model by a score that is finite for every case. A Hausdorff distance is Inf, and Dice can "
+        "be NaN, for a case whose mask or label is empty."
+    )
+    return Incident(iteration, epoch, rank, "stopped", False, "unknown", evidence=evidence, advice=advice)
 
 
 def of_rollback(iteration: int, counters: Counters) -> str:

@@ -88,8 +88,8 @@ def with_cap(counters: Counters, caps: Iterable[float | None]) -> Counters:
     return replace(counters, lr_cap=min(filter(None, (counters.lr_cap, *caps)), default=None))
 
 
-def after_void_validation(policy: str, consecutive: int, most: int) -> str | None:
-    """The reason to stop the training, if there is one."""
-    if policy == "stop":
-        return "a validation batch was bad"
-    return f"{consecutive} validations in a row were void" if consecutive >= most else None
+def at_end_of_training(validations: int, void: int, finite_scores: int, bad_scores: int) -> str | None:
+    """The reason to give up on a run that has trained to its end, and can have saved no best model."""
+    if 0 < validations == void:
+        return "no validation counted"
+    return "no validation gave a finite score" if bad_scores and not finite_scores else None

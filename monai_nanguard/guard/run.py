@@ -27,6 +27,7 @@ from monai_nanguard.guard.watcher import Watcher
 from monai_nanguard.incidents.recorder import Recorder
 from monai_nanguard.incidents.records import Incident
 from monai_nanguard.incidents.summary import count_traits
+from monai_nanguard.logs import logger
 from monai_nanguard.tensors.fused import device_is_lost
 
 _ALL_MEASURED = 256
@@ -42,6 +43,7 @@ class Run:
     Attributes:
         watch: The step that is being watched now.
         action: What was done about the latest step, or `None` if it was good.
+        void_validation: The incident of the latest void validation.
     """
 
     def __init__(self, guard: GuardState, search: Callable[[], Found]) -> None:
@@ -60,6 +62,8 @@ class Run:
         self.latest_incident: Incident | None = None
         self._earlier: tuple[policy.Counters, tuple[Update, ...]] = guard.counters, ()
         self._trend = Trend()
+        self.void_validation: Incident | None = None
+        self._finite_scores = self._bad_scores = 0
         self._stop_request: tuple[str, Incident] | None = None
         self._announced: str | None = None
         self._announced_for: object = None
@@ -310,6 +314,20 @@ class Run:
             self._stopping.for_validation(reason, incident, iteration, epoch)
         else:
             self._stop_request = reason, incident
+
+    def count_score(self, is_finite: bool) -> None:
+        """Note a validation score by which the program chooses its best model."""
+        self._finite_scores += is_finite
+        self._bad_scores += not is_finite
+
+    def finish(self, iteration: int, epoch: int) -> None:
+        """Training has reached its end. Give up if its validations cannot have chosen a model."""
+        tally = self.recorder.tally
+        reason = policy.at_end_of_training(tally.validations, tally.voided, self._finite_scores, self._bad_scores)
+        if reason and not self.stop:
+            incident = self.void_validation or messages.incident_of_bad_scores(iteration, epoch, own_rank())
+            self._stopping.for_validation(reason, incident, iteration, epoch)
+            logger.warning(str(self.stop))
 
     def close(self) -> None:
         if self.watcher:

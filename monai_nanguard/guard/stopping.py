@@ -44,7 +44,9 @@ class Stopping:
         self._recorder.tally.stop_reason, self._guard.stopped = reason, True
         saved = self._save_last_good(iteration, False)
         where = f" {saved['outcome']}" if "outcome" in saved else ""
-        if "last_good_file" in saved:
+        if self._guard.log.folder is None:
+            where = " The networks hold their latest weights. With an output_dir, these would be in last_good.pt."
+        elif "last_good_file" in saved:
             where = f" Saved: {os.path.join(saved['output_dir'], saved['last_good_file'])}"
         self.error = TrainingStopped(f"Training stopped at iteration {iteration}: {reason}.{where}\n{incident}")
         if not any(known is incident for known in self._guard.log.incidents[-1:]):

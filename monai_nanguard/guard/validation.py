@@ -15,7 +15,6 @@ from monai_nanguard.errors import TrainingStopped
 from monai_nanguard.explain.exceptions import in_short
 from monai_nanguard.explain.explainer import Context, Explainer, rank_at_fault, with_action
 from monai_nanguard.explain.trend import Trend
-from monai_nanguard.guard import policy
 from monai_nanguard.guard.base import GuardState
 from monai_nanguard.guard.discovery import Found
 from monai_nanguard.guard.distributed import Ranks, RollCall, Votes, own_rank, world_size
@@ -42,7 +41,7 @@ class Setting:
         name: The same on every rank.
         training: The guarded training that it is a part of.
         looks_sharded: Whether all ranks probably take part.
-        may_stop: Whether void validations may stop the training.
+        may_stop: Whether a void validation stops the training under the policy "stop".
         is_trial: Whether its scores are thrown away anyway, so that nothing is recorded.
         containers: Modules whose children are networks in their own right.
     """
@@ -89,7 +88,7 @@ class Validations:
         self._guard = guard
         self._own_recorder = Recorder(guard.log.folder, own_rank())
         self._explainer = Explainer(guard.log, guard.options.save_batch, guard.options.save_state)
-        self._runs = self._earlier_cases = self._voids = 0
+        self._runs = self._earlier_cases = 0
         self._named: set[str] = set()
         self._recorder = self._own_recorder
         self._was_alone = False
@@ -108,7 +107,7 @@ class Validations:
         self._wait = 0.0 if self._was_alone else _WAIT_IF_LIKELY if setting.looks_sharded else _WAIT_OTHERWISE
         recorder = training.recorder if training else self._own_recorder
         if recorder is not self._recorder:
-            self._recorder, self._voids, self._named = recorder, 0, set()
+            self._recorder, self._named = recorder, set()
         self._setting, self._runs, self._recorded, self.conclusion = setting, self._runs + 1, 0, Conclusion()
         if training is None or training.guard is not guard:
             guard.stopped = False
@@ -180,7 +179,7 @@ class Validations:
         total, count = sum(found.cases for found in findings), lost.total()
         if fatal := [found.fatal for found in findings if found.fatal]:
             return self._void(rank_at_fault(fatal, own_rank()), so_far, where)
-        if (so_far.left_out > 1 and count * 10 > total) or so_far.has_empty_rank:
+        if (so_far.left_out > 1 and count * 2 > total) or so_far.has_empty_rank:
             why = "a rank has none left" if so_far.has_empty_rank and so_far.is_sharded else "that is too many"
             evidence = {
                 **left_out[0].incident.evidence,
@@ -189,7 +188,6 @@ class Validations:
             }
             samples = tuple(sample for entry in left_out for sample in entry.incident.samples)[:_MOST_LISTED]
             return self._void(replace(left_out[0].incident, samples=samples, evidence=evidence), so_far, where)
-        self._voids = 0
         for entry in left_out:
             if new := set(entry.cases) - self._named:
                 self._named |= new
@@ -199,12 +197,12 @@ class Validations:
 
     def _void(self, incident: Incident, so_far: Conclusion, where: Any) -> Conclusion:
         options, training = self._guard.options, self._setting.training
-        self._voids += 1
-        most = min(options.max_consecutive, training.guard.options.max_consecutive) if training else self._voids + 1
-        reason = policy.after_void_validation(options.policy, self._voids, most) if self._setting.may_stop else None
+        reason = "a validation batch was bad" if options.policy == "stop" and self._setting.may_stop else None
         self._recorder.tally.voided += 1
         outcome = f"Training stopped because {reason}." if reason and training else None
         incident = self._record(incident, "voided", "validation", outcome=outcome)
+        if training:
+            training.void_validation = incident
         if reason:
             self._guard.stopped = True
             if training:

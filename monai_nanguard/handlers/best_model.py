@@ -13,6 +13,7 @@ from ignite.handlers import Checkpoint, EarlyStopping
 
 from monai_nanguard.handlers import engine_internals as internals
 from monai_nanguard.handlers.score import FiniteScore
+from monai_nanguard.handlers.voiding import calling_trainer
 from monai_nanguard.logs import logger
 from monai_nanguard.patching import set_until, undoing
 from monai_nanguard.tensors.memory import is_array, size
@@ -32,7 +33,7 @@ def fire_without_bad_scores(engine: Engine, event: Any, args: tuple[Any, ...], k
         with undoing() as undo:
             for scorer in _scorers(handler.owner):
                 _forget_bad_best(scorer)
-                set_until(undo, scorer, "score_function", partial(_checked, scorer.score_function))
+                set_until(undo, scorer, "score_function", partial(_checked, scorer, scorer.score_function))
             try:
                 handler.call(engine, args, kwargs)
             except _BadScore as score:
@@ -48,8 +49,10 @@ def _scorers(owner: Any) -> list[Any]:
     return [scorer for scorer in scorers if not isinstance(scorer.score_function, FiniteScore)]
 
 
-def _checked(score_function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _checked(scorer: Any, score_function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     score = score_function(*args, **kwargs)
+    if isinstance(scorer, Checkpoint) and (trainer := calling_trainer.get()):
+        trainer.guarded.count_score(not _is_bad(score))
     if _is_bad(score):
         raise _BadScore(float(score))
     return score

@@ -157,5 +157,7 @@ class TrainerRun:
     def close(self, error: BaseException | None = None) -> BaseException | None:
         """End the run, which `error` may have cut short. Returns what to raise, now that ignite's own run is over."""
         note_death(self.guarded.recorder, error)
+        if error is None:
+            self.guarded.finish(self.engine.state.iteration, self.engine.state.epoch)
         self.guarded.close()
         return self.guarded.stop if self.raises else None

@@ -47,7 +47,7 @@ class NanGuardCallback(Guard, _Callback):
 
     After a bad step, other callbacks get the last good step's outputs, and what the step logged or gave to
     torchmetrics is taken back. After a stop with no finite state left, nothing is validated or saved. A void validation
-    logs NaN, is passed over by whatever monitors it, and never stops the run.
+    logs NaN, is passed over by whatever monitors it, and never ends the training early.
 
     Example:
         >>> guard = NanGuardCallback(output_dir="runs/spleen")
@@ -83,6 +83,8 @@ class NanGuardCallback(Guard, _Callback):
             self._loop.training = self._fit.training
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if self._fit:
+            self._fit.finish()
         if self._fit and self._fit.training.stop and self._state.options.raises:
             raise self._fit.training.stop  # Checkpoints stay muted until `on_exception`, since they may save there.
         if self._loop and self._loop.to_raise:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -26,6 +27,7 @@ class Fit:
         self._metrics = accumulators.torchmetrics_of(module)
         self._last_good: Any = {}
         self._has_been_good = False
+        self._iteration = 0
         self._until_good = ExitStack()
         self._undo: list[Undo] = []
         internals.wrap_training_step(self._undo, trainer, self._step)
@@ -46,8 +48,8 @@ class Fit:
         elif not self._module.automatic_optimization and trainer.world_size > 1:
             again = NoReplay.TALKS_TO_RANKS
         take_back = [internals.keep_logs(internals.training_logs(trainer)), *accumulators.keep_metrics(self._metrics)]
-        iteration, epoch = internals.iteration(trainer), trainer.current_epoch
-        step = Step(shallow_copy(batch), iteration, epoch, ends_window=self._ends_window, has_handlers=True)
+        self._iteration, epoch = internals.iteration(trainer), trainer.current_epoch
+        step = Step(shallow_copy(batch), self._iteration, epoch, ends_window=self._ends_window, has_handlers=True)
         with training.step(step, again) as watch:
             output = self._call(call)
             watch.observe(training.guard.options.checked(output))
@@ -110,6 +112,14 @@ class Fit:
             passed_over += trainer.checkpoint_callbacks
             set_until(self._undo, trainer, "limit_val_batches", 0)
         set_until(self._undo, trainer, "callbacks", [c for c in trainer.callbacks if c not in passed_over])
+
+    def finish(self) -> None:
+        """Training has reached its end."""
+        trainer = self._trainer
+        for checkpoint in trainer.checkpoint_callbacks:
+            if (score := getattr(checkpoint, "best_model_score", None)) is not None:
+                self.training.count_score(math.isfinite(score))
+        self.training.finish(self._iteration, trainer.current_epoch)
 
     def close(self) -> None:
         self._until_good.close()

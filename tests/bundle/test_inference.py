@@ -61,8 +61,8 @@ def test_a_void_evaluation_raises_unless_the_case_is_excluded(caplog):
     write_cases(bad=[7])
     config = {**nested(), "run": ["$@validate#evaluator.run()"]}
     with pytest.raises(TrainingStopped, match='(?s)image_7.nii.*bad_cases="exclude"'):
-        run(config)
-    workflow = run(config, **{"nanguard#bad_cases": "exclude"})
+        run(config, **{"nanguard#bad_cases": "void"})
+    workflow = run(config)
     assert workflow.parser.get_parsed_content("validate#evaluator").state.metrics["nanguard_excluded"] == 1
     assert not any("never ran" in warning for warning in warnings_in(caplog))
 

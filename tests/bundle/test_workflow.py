@@ -57,9 +57,9 @@ def test_a_healthy_run_is_bit_identical_and_quiet(layout, fill, caplog):
 def test_the_evaluator_is_guarded_and_traced():
     write_cases(bad=[7])
     workflow = run(nested())
-    assert blamed(recorded()) == [("voided", "data/image_7.nii")] * 2
+    assert blamed(recorded()) == [("excluded", "data/image_7.nii")]
     assert "spread them" in str(recorded()[0])
-    assert workflow.trainer.state.epoch == 2 and workflow.evaluator.state.best_metric == -1
+    assert workflow.trainer.state.epoch == 2 and workflow.evaluator.state.best_metric >= 0
 
 
 def test_an_evaluator_whose_run_is_itself_the_handler():
@@ -68,7 +68,7 @@ def test_an_evaluator_whose_run_is_itself_the_handler():
     config["train"]["handlers"] = []
     config["imports"] = ["$from ignite.engine import Events"]
     config["run"].insert(0, "$@train#trainer.add_event_handler(Events.COMPLETED, @validate#evaluator.run, 1)")
-    assert blamed(run(config).guard.incidents) == [("voided", "data/image_7.nii")]
+    assert blamed(run(config).guard.incidents) == [("excluded", "data/image_7.nii")]
 
 
 def test_a_trainer_that_is_run_through_its_property():

@@ -115,7 +115,7 @@ def test_a_stop_names_its_case_calls_back_and_saves_the_last_good_state(kind, tm
     net, heard = make_net(), []
     optimizer = Adam(net.parameters())
     trainer = make_trainer(net, optimizer)
-    options = {"max_consecutive": 2} if kind is NanGuard else {}
+    options = {"policy": "stop"} if kind is NanGuard else {}
     guard = kind(output_dir=tmp_path, name_key="who", on_incident=heard.append, **options).attach(trainer)
     trainer.run([{0: x, 1: y, "who": list("abcdef")} for x, y in make_batches(5, {3, 4})])
 

@@ -1,4 +1,4 @@
-"""With bad_cases="exclude", a damaged case costs that case."""
+"""By default, a damaged case costs that case."""
 
 from pathlib import Path
 
@@ -31,7 +31,7 @@ def metrics_of(evaluator):
 
 def test_one_damaged_file_among_20_still_gives_a_best_model(tmp_path):
     cases, net = write_cases(tmp_path, 20, nan=[7]), make_segmenter()
-    guard = NanGuard(bad_cases="exclude", output_dir=tmp_path / "out")
+    guard = NanGuard(output_dir=tmp_path / "out")
     saver = CheckpointSaver(tmp_path, {"net": net}, save_key_metric=True)
     evaluator = make_evaluator(make_loader(cases), net, val_handlers=[saver, guard])
     loss, optimizer = DiceLoss(to_onehot_y=True, softmax=True), torch.optim.Adam(net.parameters())
@@ -55,7 +55,7 @@ LOADERS = {
 
 @pytest.mark.parametrize("loader", LOADERS)
 def test_the_score_is_that_of_the_other_cases(loader, tmp_path):
-    cases, guard = write_cases(tmp_path, 30, nan=[0], truncated=[2]), NanGuard(bad_cases="exclude")
+    cases, guard = write_cases(tmp_path, 30, nan=[0], truncated=[2]), NanGuard()
     check = CheckVolumed("label")
     expected = metrics_of(make_evaluator(make_loader(apart_from(cases, {0, 2, 29}))))["dice"]
     cases[29]["label"] = cases[0]["image"]
@@ -75,12 +75,12 @@ def test_a_report_of_the_scores_has_the_right_file_in_each_row(tmp_path):
         return (tmp_path / folder / "dice_raw.csv").read_text()
 
     cases = write_cases(tmp_path, 6, nan=[1])
-    assert report(cases, "guarded", NanGuard(bad_cases="exclude")) == report(apart_from(cases, {1}), "clean")
+    assert report(cases, "guarded", NanGuard()) == report(apart_from(cases, {1}), "clean")
 
 
 @pytest.mark.parametrize("damage", ["nan", "truncated"])
-def test_the_default_voids_and_names_the_option(damage, tmp_path):
-    guard = NanGuard()
+def test_a_void_validation_names_the_option_that_leaves_the_case_out(damage, tmp_path):
+    guard = NanGuard(bad_cases="void")
     loader = make_loader(write_cases(tmp_path, 4, **{damage: [1]}))
     assert metrics_of(make_evaluator(loader, val_handlers=[guard])) == {}
     assert blamed(guard) == [("voided", "image_1.nii.gz")] and 'bad_cases="exclude"' in str(guard.incidents[0])
@@ -88,7 +88,7 @@ def test_the_default_voids_and_names_the_option(damage, tmp_path):
 
 def test_the_loader_raises_again_afterwards_and_under_the_policy_stop(tmp_path):
     loader = make_loader(write_cases(tmp_path, 3, truncated=[1]), num_workers=1, persistent_workers=True)
-    make_evaluator(loader, val_handlers=[NanGuard(bad_cases="exclude")]).run()
+    make_evaluator(loader, val_handlers=[NanGuard()]).run()
     for run in (lambda: list(loader), make_evaluator(loader, val_handlers=[SafeTerminateOnNan()]).run):
         with pytest.raises(RuntimeError, match="LoadImaged"):
             run()
@@ -97,12 +97,12 @@ def test_the_loader_raises_again_afterwards_and_under_the_policy_stop(tmp_path):
 def test_a_bug_in_a_transform_passes(tmp_path):
     loader = make_loader(write_cases(tmp_path, 2), lambda sample: sample["imgae"])
     with pytest.raises(RuntimeError, match="applying transform"):
-        make_evaluator(loader, val_handlers=[NanGuard(bad_cases="exclude")]).run()
+        make_evaluator(loader, val_handlers=[NanGuard()]).run()
 
 
-@pytest.mark.parametrize(("count", "nan", "is_void"), [(20, 2, False), (19, 2, True), (2, 1, False), (1, 1, True)])
+@pytest.mark.parametrize(("count", "nan", "is_void"), [(4, 2, False), (5, 3, True), (2, 1, False), (1, 1, True)])
 def test_too_many_damaged_cases_void_it(count, nan, is_void, tmp_path):
-    guard = NanGuard(bad_cases="exclude")
+    guard = NanGuard()
     metrics = metrics_of(make_evaluator(make_loader(write_cases(tmp_path, count, range(nan))), val_handlers=[guard]))
     assert ("dice" not in metrics) == is_void
     if is_void:
@@ -112,7 +112,7 @@ def test_too_many_damaged_cases_void_it(count, nan, is_void, tmp_path):
 
 def evaluated(net, batches, **options):
     evaluator = create_supervised_evaluator(net, {"loss": Loss(mse)})
-    guard = NanGuard(bad_cases="exclude", **options).attach(evaluator)
+    guard = NanGuard(**options).attach(evaluator)
     return evaluator.run(batches).metrics, guard
 
 
@@ -146,7 +146,7 @@ def test_a_batch_that_cannot_be_split_goes_whole():
     evaluator = create_supervised_evaluator(net, {"loss": Loss(mse)}, prepare_batch=lambda batch, **_: batch[:2])
     expected = evaluator.run([batches[0], *batches[2:]]).metrics["loss"]
     evaluator = create_supervised_evaluator(net, {"loss": Loss(mse)}, prepare_batch=lambda batch, **_: batch[:2])
-    guard = NanGuard(bad_cases="exclude").attach(evaluator)
+    guard = NanGuard().attach(evaluator)
     metrics = evaluator.run([(*batch, torch.zeros(7)) for batch in batches]).metrics
     assert metrics == {"loss": expected, "nanguard_excluded": 6} and "cannot be split" in str(guard.incidents[0])
 
@@ -163,7 +163,7 @@ def test_a_metric_inside_the_step_never_gets_the_damaged_case():
     evaluator.add_event_handler(
         Events.ITERATION_COMPLETED, lambda: calls.append(("done", len(evaluator.state.batch[0])))
     )
-    guard = NanGuard(bad_cases="exclude").attach(evaluator)
+    guard = NanGuard().attach(evaluator)
     evaluator.run(batches)
     assert len(metric.get_buffer()) == 17 and metric.get_buffer().isfinite().all()
     assert calls == [6, ("done", 6), 6, 5, 1, ("done", 5), 6, ("done", 6)]
@@ -177,7 +177,7 @@ def test_a_healthy_validation_is_as_without_the_guard(tmp_path):
         return metrics_of(evaluator), evaluator.state.metric_details["dice"].tolist(), torch.rand(1)
 
     cases = write_cases(tmp_path, 5)
-    assert run(NanGuard(bad_cases="exclude")) == run()
+    assert run(NanGuard()) == run()
 
 
 @pytest.mark.parametrize("options", LOADERS.values(), ids=LOADERS)
@@ -208,14 +208,14 @@ def from_images(cases):
 )
 def test_an_unreadable_case_is_named_in_any_dataset_that_lists_files(tmp_path, dataset):
     evaluator = create_supervised_evaluator(nn.Conv3d(1, 1, 1), {"loss": Loss(mse)})
-    guard = NanGuard(bad_cases="exclude").attach(evaluator)
+    guard = NanGuard().attach(evaluator)
     evaluator.run(DataLoader(dataset(write_cases(tmp_path, 4, truncated=[2])), batch_size=2))
     assert blamed(guard) == [("excluded", "image_2.nii.gz")]
 
 
-@pytest.mark.parametrize(("nan", "action", "count"), [([3], "excluded", 1), ([1, 3], "voided", None)])
+@pytest.mark.parametrize(("nan", "action", "count"), [([3], "excluded", 1), ([1, 2, 3], "voided", None)])
 def test_the_crops_of_one_file_are_one_case(tmp_path, nan, action, count):
-    guard, loader = NanGuard(bad_cases="exclude"), make_loader(write_cases(tmp_path, 5, nan=nan), batch_size=2)
+    guard, loader = NanGuard(), make_loader(write_cases(tmp_path, 5, nan=nan), batch_size=2)
     loader.dataset.transform = Compose([loader.dataset.transform, RandSpatialCropSamplesd(KEYS, 4, 3)])
     assert metrics_of(make_evaluator(loader, val_handlers=[guard])).get("nanguard_excluded") == count
     assert [incident.action for incident in guard.incidents] == [action]

@@ -26,7 +26,8 @@ from tests.support import actions, make_batches, warnings_in
 @pytest.mark.parametrize("batch_size", [1, 3])
 def test_a_nan_case_gets_no_mask_and_the_others_get_theirs(batch_size, tmp_path, caplog):
     cases, guard = write_cases(tmp_path, 7, nan=[1], truncated=[4]), NanGuard(output_dir=tmp_path / "records")
-    make_predictor(make_loader(cases, batch_size=batch_size), tmp_path / "masks", val_handlers=[guard]).run()
+    with pytest.raises(TrainingStopped, match="2 of 7 cases got no output"):
+        make_predictor(make_loader(cases, batch_size=batch_size), tmp_path / "masks", val_handlers=[guard]).run()
     make_predictor(make_loader(apart_from(cases, {1, 4})), tmp_path / "clean").run()
 
     assert masks_in(tmp_path / "masks") == masks_in(tmp_path / "clean") and len(masks_in(tmp_path / "clean")) == 5
@@ -52,7 +53,7 @@ def test_the_policy_stop_still_stops(tmp_path):
 
 
 def test_an_evaluator_with_metrics_voids_and_writes_no_bad_mask(tmp_path):
-    guard, loader = NanGuard(), make_loader(write_cases(tmp_path, 3, nan=[1]))
+    guard, loader = NanGuard(bad_cases="void"), make_loader(write_cases(tmp_path, 3, nan=[1]))
     metric = {"dice": MeanDice(output_transform=from_engine(["pred", "label"]))}
     evaluator = make_predictor(loader, tmp_path / "masks", val_handlers=[guard], key_val_metric=metric)
     evaluator.run()
@@ -68,7 +69,7 @@ def test_a_failure_of_the_model_costs_one_sample_and_no_replay_reaches_the_write
     net, batches, written = FailsOnLargeValues(4, 3), make_batches(2), []
     batches[0][0][2] = 11
     engine = Engine(torch.no_grad()(lambda engine, batch: written.extend(net(batch[0]).argmax(1).tolist())))
-    guard = NanGuard().attach(engine, role="inference")
+    guard = NanGuard(raise_on_stop=False).attach(engine, role="inference")
     engine.run(batches)
     images = torch.cat([images for images, _ in batches])
     assert written == net(images[images[:, 0] < 10]).argmax(1).tolist()
@@ -87,7 +88,7 @@ def test_a_writer_inside_the_step_makes_an_inference_unless_a_metric_is_there_to
             metric(batch["label"], batch["label"])
 
     engine = Engine(step)
-    guard = NanGuard().attach(engine)
+    guard = NanGuard(bad_cases="void", raise_on_stop=False).attach(engine)
     engine.run(make_loader(write_cases(tmp_path, 3, nan=[1])))
     expected = (2, [(2, "skipped")]) if metric is None else (1, [(2, "voided")])
     assert (len(masks_in(tmp_path / "masks")), actions(guard)) == expected
@@ -98,6 +99,8 @@ def test_a_table_of_classes_has_no_row_for_a_bad_case(nan, tmp_path):
     cases, net = write_cases(tmp_path, 3, nan), nn.Sequential(nn.Flatten(), nn.Linear(512, 2))
     names = lambda batch: [sample["image"].meta for sample in batch]  # noqa: E731
     saver = ClassificationSaver(str(tmp_path), batch_transform=names, output_transform=from_engine("pred"))
-    SupervisedEvaluator("cpu", make_loader(cases, batch_size=3), net, val_handlers=[saver, NanGuard()]).run()
+    SupervisedEvaluator(
+        "cpu", make_loader(cases, batch_size=3), net, val_handlers=[saver, NanGuard(raise_on_stop=False)]
+    ).run()
     rows = [line for file in tmp_path.glob("*.csv") for line in file.read_text().splitlines()]
     assert [row.split(",")[0] for row in rows] == [case["image"] for case in apart_from(cases, nan)]

@@ -41,14 +41,14 @@ NETWORKS = {
 def test_an_argmax_or_a_threshold_hides_nothing(kind, hide):
     net, batches = NETWORKS[kind](make_net().eval()), [(x, (y[:, 0] > 0).long()) for x, y in make_batches(3, {2})]
     evaluator = create_supervised_evaluator(net, {"a": Accuracy()}, output_transform=lambda x, y, pred: (hide(pred), y))
-    guard = NanGuard().attach(evaluator)
+    guard = NanGuard(bad_cases="void").attach(evaluator)
     assert evaluator.run(batches).metrics == {}
     assert actions(guard) == [(2, "voided")] and "NaN in the output of Sequential" in str(guard.incidents[0])
 
 
 def guarded_run(step, batches):
     evaluator = Engine(torch.no_grad()(lambda engine, batch: step(batch[0])))
-    guard = NanGuard().attach(evaluator)
+    guard = NanGuard(bad_cases="void").attach(evaluator)
     evaluator.run(batches)
     return guard
 

@@ -1,8 +1,11 @@
 """A bad batch voids a validation."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from ignite.engine import Engine, Events, create_supervised_evaluator
+from ignite.handlers import ModelCheckpoint
 from ignite.metrics import Loss
 from monai.engines import EnsembleEvaluator, SupervisedEvaluator, SupervisedTrainer
 from monai.handlers import CheckpointSaver, MeanSquaredError, ValidationHandler, from_engine
@@ -11,7 +14,17 @@ from torch import nn
 from torch.optim import Adam
 
 from monai_nanguard import NanGuard, SafeTerminateOnNan, TrainingStopped
-from tests.support import NAN, actions, assert_identical, make_batches, make_net, make_trainer, state_of, warnings_in
+from tests.support import (
+    INF,
+    NAN,
+    actions,
+    assert_identical,
+    make_batches,
+    make_net,
+    make_trainer,
+    state_of,
+    warnings_in,
+)
 
 mse = nn.functional.mse_loss
 
@@ -48,7 +61,7 @@ def good_epoch(epoch):
 
 @pytest.mark.parametrize("shared", [True, False])
 def test_training_goes_on_and_nobody_reads_stale_metrics(shared):
-    guard = NanGuard()
+    guard = NanGuard(bad_cases="void")
     net, _, log = nested(guard if shared else NanGuard(), guard, {2}, epochs=3)
     assert log == [*good_epoch(1), ("other", 2), *good_epoch(3), "completed"]
     assert actions(guard) == [(2, "voided")] and not guard.stopped
@@ -69,21 +82,64 @@ def test_raise_on_stop_waits_for_the_end_of_the_trainer():
         nested(NanGuard(), SafeTerminateOnNan(raise_on_stop=True), {2})
 
 
-def test_a_row_of_void_validations_stops_the_training():
-    guard = NanGuard(max_consecutive=2)
-    _, trainer, _ = nested(guard, guard, {1, 3, 4}, epochs=9)
-    assert trainer.state.epoch == 4 and guard.stopped
-    assert "2 validations in a row were void" in str(guard.incidents[-1])
+def test_void_validations_never_end_the_training_early():
+    guard = NanGuard(bad_cases="void", max_consecutive=2)
+    _, trainer, log = nested(guard, guard, range(1, 12), epochs=12)
+    assert (trainer.state.epoch, guard.stopped, log[-5:]) == (12, False, [*good_epoch(12), "completed"])
 
 
-def test_the_summary_warns_of_void_validations(caplog):
-    nested(NanGuard(), NanGuard(), {1, 2, 3, 4})
+def test_a_run_in_which_no_validation_counted_trains_to_its_end_saves_its_model_and_fails(tmp_path, caplog):
+    guard = NanGuard(bad_cases="void", output_dir=tmp_path)
+    with pytest.raises(TrainingStopped, match="iteration 8: no validation counted. Saved: .*last_good.pt"):
+        nested(guard, guard, {1, 2, 3, 4})
     assert "4 of 4 validations were void" in warnings_in(caplog)[-1]
+    trained = nested(NanGuard(), NanGuard(), ())[0]
+    assert_identical(torch.load(tmp_path / "last_good.pt")["networks"], [dict(trained.state_dict())])
+
+
+@pytest.mark.parametrize(("scores", "fails"), [([NAN, -INF, NAN], True), ([NAN, 0.5, NAN], False)])
+def test_so_does_a_run_whose_score_was_never_finite(scores, fails, tmp_path):
+    net = make_net()
+    trainer, evaluator = make_trainer(net, Adam(net.parameters())), create_supervised_evaluator(net)
+    saver = ModelCheckpoint(tmp_path / "best", score_function=lambda engine: scores[trainer.state.epoch - 1])
+    evaluator.add_event_handler(Events.COMPLETED, saver, {"net": net})
+    trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run(make_batches(1)))
+    NanGuard(output_dir=tmp_path).attach(trainer).attach(evaluator)
+    with pytest.raises(TrainingStopped, match="no validation gave a finite score") if fails else nullcontext():
+        trainer.run(make_batches(2), max_epochs=3)
+    assert trainer.state.iteration == 6
+    assert ((tmp_path / "last_good.pt").exists(), bool(saver.last_checkpoint)) == (fails, not fails)
+
+
+def test_by_default_a_damaged_case_costs_only_itself():
+    guard = NanGuard()
+    _, _, log = nested(guard, guard, {1, 2}, epochs=2)
+    assert log == [*good_epoch(1), *good_epoch(2), "completed"] and actions(guard) == [(2, "excluded")]
+
+
+@pytest.mark.parametrize(("options", "epochs"), [({}, 2), ({"bad_cases": "exclude"}, 4)])
+def test_the_policy_stop_excludes_a_case_only_if_asked_to(options, epochs):
+    guard = NanGuard(policy="stop", **options)
+    assert nested(guard, guard, {2})[1].state.epoch == epochs
+
+
+def test_a_blank_case_that_the_network_cannot_take_is_left_out():
+    class Standardize(nn.Module):
+        def forward(self, x):
+            return x / x.std(1, keepdim=True)
+
+    batches = make_batches(3)
+    batches[1][0][4] = 0
+    evaluator = create_supervised_evaluator(nn.Sequential(Standardize(), make_net()), {"loss": Loss(mse)})
+    guard = NanGuard().attach(evaluator)
+    metrics = evaluator.run(batches).metrics
+    assert metrics["nanguard_excluded"] == 1 and metrics["loss"] > 0
+    assert [(one.cause, one.samples[0].index) for one in guard.incidents] == [("blank_input", 4)]
 
 
 def test_alone_it_returns_without_metrics():
     evaluator = create_supervised_evaluator(make_net(), {"loss": Loss(mse)})
-    guard = NanGuard().attach(evaluator)
+    guard = NanGuard(bad_cases="void").attach(evaluator)
     score = evaluator.run(make_batches(3)).metrics["loss"]
 
     assert evaluator.run(make_batches(3, {3})).metrics == {}
@@ -121,7 +177,7 @@ def as_dicts(batches):
 
 @pytest.mark.parametrize("guarded", [False, True])
 def test_monai_never_scores_predictions_whose_nan_was_hidden(guarded, tmp_path):
-    net, guard = make_net(), NanGuard()
+    net, guard = make_net(), NanGuard(bad_cases="void", raise_on_stop=False)
     guards = [guard] * guarded
     evaluator = SupervisedEvaluator(
         "cpu",
@@ -159,7 +215,7 @@ def test_an_ensembles_labels_may_hold_nan():
 
 def test_a_function_that_serves_both_engines_and_a_handler_that_is_cut_short():
     net = make_net()
-    optimizer, guard, modes = Adam(net.parameters()), NanGuard(), []
+    optimizer, guard, modes = Adam(net.parameters()), NanGuard(bad_cases="void", raise_on_stop=False), []
 
     def shared(engine, batch):
         pred = net(batch[0])

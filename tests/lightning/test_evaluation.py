@@ -74,7 +74,7 @@ def scores(results):
 
 @pytest.mark.parametrize("stage", ["validate", "test"])
 def test_a_hidden_nan_voids_the_scores(stage):
-    guard = NanGuardCallback()
+    guard = NanGuardCallback(bad_cases="void")
     trainer = trainer_with(guard)
     (results,) = getattr(trainer, stage)(Model(), loader_of(nan=[5]), verbose=False)
     assert set(results) == {"val_loss", "dice", "mae", "mse", "count"}
@@ -93,7 +93,9 @@ def test_the_scores_are_those_of_the_other_cases(stage, damage):
 
 
 def test_a_fault_in_the_second_loader_voids_the_first_one_too():
-    results = trainer_with(NanGuardCallback()).validate(Model(), [loader_of(), loader_of(nan=[1])], verbose=False)
+    results = trainer_with(NanGuardCallback(bad_cases="void")).validate(
+        Model(), [loader_of(), loader_of(nan=[1])], verbose=False
+    )
     assert math.isnan(results[0]["val_loss/dataloader_idx_0"])
 
 
@@ -122,7 +124,7 @@ def test_a_truncated_file_is_left_out_of_the_sanity_check_and_of_each_validation
     assert blamed(guard) == [("excluded", "image_0.nii.gz")]
 
 
-@pytest.mark.parametrize("nan", [[5, 6, 7], range(24)])
+@pytest.mark.parametrize("nan", [range(5, 18), range(24)])
 @pytest.mark.parametrize("bad_cases", ["void", "exclude"])
 def test_only_what_monitors_a_void_validation_is_passed_over(nan, bad_cases, tmp_path):
     savers = {
@@ -131,9 +133,10 @@ def test_only_what_monitors_a_void_validation_is_passed_over(nan, bad_cases, tmp
     }
     guard, model = NanGuardCallback(max_consecutive=2, bad_cases=bad_cases), Model()
     trainer = trainer_with(*savers.values(), pl.callbacks.EarlyStopping("val_loss"), guard, max_epochs=3)
-    trainer.fit(model, loader_of(), loader_of(nan=nan))
+    with pytest.raises(TrainingStopped, match="iteration 18: no validation counted"):
+        trainer.fit(model, loader_of(), loader_of(nan=nan))
 
-    assert trainer.current_epoch == 3 and not guard.stopped and [i.action for i in guard.incidents] == ["voided"] * 3
+    assert trainer.current_epoch == 3 and [i.action for i in guard.incidents] == ["voided"] * 3
     assert [file.name for file in (tmp_path / "best").iterdir()] == ["last.ckpt"]
     for file in (savers["best"].last_model_path, savers["train"].best_model_path, savers["plain"].best_model_path):
         assert torch.load(file, weights_only=False)["global_step"] == 18
@@ -239,8 +242,8 @@ def test_the_newer_options_apply(tmp_path):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.01)
 
-    heard, data = [], [{"x": x, "y": y, "who": list("abcdef")} for x, y in make_batches(4, {2, 3})]
-    options = {"output_dir": tmp_path, "name_key": "who", "on_incident": heard.append, "max_consecutive": 2}
+    heard, data = [], [{"x": x, "y": y, "who": list("abcdef")} for x, y in make_batches(2, {1, 2})]
+    options = {"output_dir": tmp_path, "name_key": "who", "on_incident": heard.append, "raise_on_stop": False}
     guard = NanGuardCallback(**options)
     trainer_with(guard, max_epochs=1, limit_val_batches=0).fit(Named(), DataLoader(data, batch_size=None))
     assert heard == guard.incidents and blamed(guard) == [("skipped", "b"), ("stopped", "b")]
