@@ -130,10 +130,11 @@ class Explainer:
             evidence=evidence,
             advice=fix + self._remark_on_batch_norm(result, fault, diagnosis),
         )
-        is_blank = len(fault.traits.blank) == fault.traits.batch.size > 0
-        return RankReport(
-            incident, strength, bool(fault.bad_state or fault.bad_weights), bool(fault.bad_fields) or is_blank
-        )
+        bad_data = bool(fault.bad_fields) or len(fault.traits.blank) == fault.traits.batch.size > 0
+        # Beside a damaged batch, another buffer may only hold a NaN score. The next batch will show it.
+        if bad_data and not fault.has_bad_statistics:
+            fault = replace(fault, bad_buffers=())
+        return RankReport(incident, strength, bool(fault.bad_state or fault.bad_weights), bad_data)
 
     def _remark_on_batch_norm(self, result: StepResult, fault: Fault, diagnosis: Diagnosis) -> str:
         parts = result.start.parts

@@ -49,6 +49,8 @@ class Fault:
         ruinous_update: The update that made the weights non-finite, if one did.
         changed_batch: Whether the step wrote to its batch, which is then no longer as it was loaded.
         reports_overflow: Whether only the output is bad, after a routine overflow of the scaler under a finite loss.
+        passed_over: Whether the program left out the update by itself.
+        repeats_batch: Whether the step before was bad too, and worked on the same batch of the loader.
         learning_rates: Those of all parameter groups.
         loss_scale: The lowest of the scalers', with the step undone.
     """
@@ -67,6 +69,8 @@ class Fault:
     ruinous_update: RuinousUpdate | None = None
     changed_batch: bool = False
     reports_overflow: bool = False
+    passed_over: bool = False
+    repeats_batch: bool = False
     learning_rates: tuple[float, ...] = ()
     loss_scale: float | None = None
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from monai_nanguard import torch_compat
+from monai_nanguard.tensors.fused import non_finite_kinds
 
 GENERATOR_TYPES = (torch.Generator, np.random.RandomState, np.random.Generator, random.Random)
 
@@ -103,11 +104,21 @@ class StartState:
         """Whether the buffer in this slot was built since `save`, as a cached mask is."""
         return slot >= len(self._buffers) or self._layout[slot] != _layout(buffer)
 
+    def has_copy(self, slot: int) -> bool:
+        return slot < len(self._buffers) and slot in self._copies
+
+    def was_non_finite(self, slot: int) -> bool:
+        return self.has_copy(slot) and non_finite_kinds(self._copies[slot]) is not None
+
     def restore(self, scalers: bool = True) -> None:
         """Put the buffers back, and the loss scales."""
         for scaler, saved in self._scalers if scalers else ():
             restore_scaler(scaler, saved)
-        for slot, ((table, key), buffer) in enumerate(zip(self.parts.slots, self._buffers, strict=False)):
+        self.restore_buffers(range(len(self._buffers)))
+
+    def restore_buffers(self, slots: Iterable[int]) -> None:
+        for slot in slots:
+            (table, key), buffer = self.parts.slots[slot], self._buffers[slot] if slot < len(self._buffers) else None
             # A buffer that a forward pass built may come with Python state that says so, and is kept.
             if buffer is None or key not in table:
                 continue

@@ -161,6 +161,11 @@ class Accumulation:
         return any(window.position for window in self._windows.values())
 
     @property
+    def accumulates(self) -> bool:
+        """Whether a good step has ever left its gradients for a later one."""
+        return any(window.accumulates for window in self._windows.values())
+
+    @property
     def reuses_gradients(self) -> bool:
         return any(window.reuses_gradients for window in self._windows.values())
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from monai_nanguard.explain.explainer import RankReport
+from monai_nanguard.explain.fault import Fault
 from monai_nanguard.guard import policy
 from monai_nanguard.guard.finite.answers import Answers, WayBack
 from monai_nanguard.guard.snapshot import Snapshot
@@ -23,14 +24,29 @@ class Gathered:
     has_snapshot: bool
     newest_is_suspect: bool
     way_back: WayBack | None
+    explained_by_batch: bool
+    pass_length: float | None
 
 
-def bad_step_of(ranks: list[Gathered], incident: Incident, tally: Tally) -> policy.BadStep:
-    # Where most batches hold a blank crop, one more says nothing about why the step failed.
-    is_rare_blank = incident.evidence["blank_input"] and share(tally, "good", "blank_input") < 0.5
+def is_explained_by_batch(fault: Fault, report: RankReport, tally: Tally, follows_large_update: bool) -> bool:
+    """Whether a bad step is a fault of its batch, and so says nothing about the weights."""
+    cause, traits = report.incident.cause, fault.traits
+    if report.bad_data or cause in ("bad_input", "blank_input"):
+        return True
+    if cause == "divergence":
+        return False
+    for trait, samples in (("blank_input", traits.blank), ("empty_target", traits.empty)):
+        # Where most good batches hold such a sample too, it does not say why this step failed.
+        if samples and (len(samples) >= traits.batch.size or share(tally, "good", trait) < 0.5):
+            return True
+    return (fault.passed_over or fault.repeats_batch) and not follows_large_update
+
+
+def bad_step_of(ranks: list[Gathered]) -> policy.BadStep:
     return policy.BadStep(
         ruined=any(rank.report.ruined for rank in ranks),
-        data=any(rank.report.bad_data for rank in ranks) or (is_rare_blank and len(ranks) == 1),
+        damaged_batch=any(rank.report.bad_data for rank in ranks),
+        explained_by_batch=any(rank.explained_by_batch for rank in ranks),
     )
 
 

@@ -13,7 +13,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from monai_nanguard.guard.finite.memory import Memory
-from monai_nanguard.guard.options import EXCLUDE_BY_DEFAULT, Options, several
+from monai_nanguard.guard.options import EXCLUDE_BY_DEFAULT, MAX_CONSECUTIVE, Options, several
 from monai_nanguard.guard.policy import Counters
 from monai_nanguard.incidents.files import FORMAT, OutputFolder, check_format
 from monai_nanguard.incidents.recorder import IncidentLog
@@ -67,7 +67,7 @@ class Guard:
         optimizer: Optimizer | Iterable[Optimizer] | None = None,
         scaler: GradScaler | Iterable[GradScaler] | None = None,
         policy: str = "rollback",
-        max_consecutive: int = 10,
+        max_consecutive: int = MAX_CONSECUTIVE,
         max_rollbacks: int = 3,
         snapshot_every: int = 100,
         lr_backoff: float = 0.5,

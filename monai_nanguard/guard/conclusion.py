@@ -56,7 +56,7 @@ class Conclusion:
         for gradients in () if scales or found.is_vetoed else waiting.values():
             found.check_gradients(gradients)
         reports_overflow = self._judge_overflow(Outcome.OVERFLOW in outcomes, bool(overflowed), scale)
-        found.symptoms += check.symptoms(watcher.start)
+        self._judge_state(check)
         bad_moments = {} if found.is_bad() else check.bad_moments()
         if found.meter and not found.is_bad():
             found.meter.judge_end(check, {} if scales else waiting, found.outputs.loss)
@@ -94,7 +94,13 @@ class Conclusion:
             symptoms = [*shown, *hidden] or list(filter(None, [found.repaired]))
             traits = traits or watcher.batches.measure(step.batch)
             fault = watcher.describe_fault(
-                symptoms, traits, updates, changed_batch=changed_batch, reports_overflow=reports_overflow
+                symptoms,
+                traits,
+                updates,
+                changed_batch=changed_batch,
+                reports_overflow=reports_overflow,
+                passed_over=self._was_passed_over(updates),
+                repeats_batch=step.repeats_batch,
             )
         return StepResult(
             iteration=step.iteration,
@@ -111,6 +117,30 @@ class Conclusion:
             is_spike=is_spike,
             has_news=agreed.has_news,
         )
+
+    def _judge_state(self, check: state.StateCheck) -> None:
+        """In a step that is finite otherwise, a buffer that holds no running statistics is no reason to undo it."""
+        found, model, start = self._found, self._model, self._watcher.start
+        symptoms = check.symptoms(start)
+        slots = check.bad_buffers() if [symptom.kind for symptom in symptoms] == [Kind.BUFFERS] else []
+        if not slots or found.is_bad() or not model.is_training or any(map(model.is_statistic, slots)):
+            found.symptoms += symptoms
+            return
+        for slot in filter(start.was_non_finite, slots):  # The program keeps a NaN there, such as a score.
+            model.allow(slot)
+        if slots := check.bad_buffers():
+            symptom = Symptom(Kind.BUFFERS, tuple(map(model.name_of_slot, slots)))
+            if self._options.policy != "stop" and all(map(start.has_copy, slots)):
+                start.restore_buffers(slots)
+                found.repaired = found.repaired or symptom
+            else:
+                found.symptoms.append(symptom)
+
+    def _was_passed_over(self, updates: tuple[Update, ...]) -> bool:
+        """Whether the program has left out its backward pass, or an update that it makes in every other step."""
+        if updates or self._found.raised or not self._model.parts.optimizers:
+            return False
+        return not (self._found.losses and self._watcher.accumulation.accumulates)
 
     def _measure_batch(self) -> Measurement:
         found, batch = self._found, Batch(self._step.batch, self._options.name_key)

@@ -13,6 +13,8 @@ from monai_nanguard.guard.policy import Counters
 from monai_nanguard.incidents.records import Incident
 from monai_nanguard.logs import logger
 
+UPDATE_STAYS = "An update was made before the fault showed. It is finite and stays; the rest of the step was undone."
+
 
 def described(model: ModelState) -> str:
     """What is guarded, in a few words."""
@@ -72,7 +74,10 @@ def incident_of_bad_scores(iteration: int, epoch: int, rank: int) -> Incident:
     return Incident(iteration, epoch, rank, "stopped", False, "unknown", evidence=evidence, advice=advice)
 
 
-def of_rollback(iteration: int, counters: Counters) -> str:
+def of_rollback(iteration: int, counters: Counters | None) -> str:
+    """`counters` are given if the learning rate was lowered."""
+    if counters is None:
+        return f"Went back to the state after iteration {iteration}, at the same learning rate."
     cap = "" if counters.lr_cap is None else f", and capped at {counters.lr_cap:.3g}"
     rate = f"the learning rate is now multiplied by {counters.lr_factor:g}{cap}"
     return f"Went back to the state after iteration {iteration}; {rate}."

@@ -165,6 +165,9 @@ class ModelState:
         """Accept that a buffer is non-finite by design."""
         self._mask_slots.add(slot)
 
+    def allows(self, slot: int) -> bool:
+        return slot in self._mask_slots
+
     def name_of(self, weight: Tensor) -> str:
         return self._names.get(id(weight), f"a parameter of shape {tuple(weight.shape)}")
 

@@ -17,6 +17,7 @@ from monai_nanguard.errors import ArgumentError, ArgumentTypeError
 from monai_nanguard.explain.replay import Again, NoReplay
 from monai_nanguard.guard.unsupported import refuse_unsupported
 
+MAX_CONSECUTIVE = 10
 _CHOICES = {
     "policy": ("stop", "skip", "rollback"),
     "finite_faults": ("warn", "act", "ignore"),

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from monai_nanguard.guard.options import Options
+from monai_nanguard.guard.options import MAX_CONSECUTIVE, Options
 
 _SNAPSHOTS_TO_REFILL = 10
+_LONGEST_PASS, _PASS_WITHOUT_LOADER = 1000, 100
+_NO_CHANCE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -16,7 +19,7 @@ class Counters:
 
     Attributes:
         consecutive: Bad steps since the last good one or rollback.
-        consecutive_data: How many of those had a non-finite or blank batch.
+        consecutive_data: How many of those were faults of their batch.
         rollbacks: Rollbacks since the budget was last refilled.
         healthy_snapshots: Snapshots since the last rollback.
         lr_factor: What every learning rate is multiplied by.
@@ -33,10 +36,32 @@ class Counters:
 
 @dataclass(frozen=True)
 class BadStep:
-    """A bad step, as all ranks see it: whether the state is `ruined`, and whether the batch is bad `data`."""
+    """A bad step, as all ranks see it.
 
-    ruined: bool
-    data: bool
+    Attributes:
+        ruined: Whether the state is unusable even with the step undone.
+        damaged_batch: Whether the batch holds NaN or Inf, or is blank throughout.
+        explained_by_batch: Whether the step says nothing about the weights, as with such a batch or an empty one.
+    """
+
+    ruined: bool = False
+    damaged_batch: bool = False
+    explained_by_batch: bool = False
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How a run has gone so far.
+
+    Attributes:
+        good_steps: The steps that were kept.
+        bad_steps: The steps that were not.
+        pass_length: The steps in one pass over the training data, or `None` without a loader.
+    """
+
+    good_steps: int
+    bad_steps: int
+    pass_length: float | None
 
 
 @dataclass(frozen=True)
@@ -58,20 +83,41 @@ def after_snapshot(counters: Counters) -> Counters:
     return replace(counters, healthy_snapshots=healthy, rollbacks=counters.rollbacks * (healthy < _SNAPSHOTS_TO_REFILL))
 
 
-def after_bad_step(options: Options, counters: Counters, fault: BadStep, has_snapshot: bool) -> Decision:
-    consecutive = counters.consecutive + 1
-    counters = replace(counters, consecutive=consecutive, consecutive_data=counters.consecutive_data + fault.data)
+def after_bad_step(
+    options: Options, counters: Counters, fault: BadStep, has_snapshot: bool, progress: Progress
+) -> Decision:
+    explained = counters.consecutive_data + fault.explained_by_batch
+    counters = replace(counters, consecutive=counters.consecutive + 1, consecutive_data=explained)
     if options.policy == "stop":
         return Decision("stopped", counters, reason="the state is not finite" if fault.ruined else "a step was bad")
-    if not fault.ruined and consecutive < options.max_consecutive:
-        return Decision("skipped", counters)
-    if not fault.ruined and counters.consecutive_data == consecutive:
-        return Decision("stopped", counters, reason=f"{consecutive} batches in a row were non-finite or blank")
-    trouble = "the state is not finite" if fault.ruined else f"{consecutive} steps in a row were bad"
+    unexplained = counters.consecutive - explained
+    can_repair = fault.ruined and fault.damaged_batch and has_snapshot
+    if can_repair or not (fault.ruined or unexplained >= options.max_consecutive):
+        if _is_hopeless(options, counters, progress):
+            return Decision("stopped", counters, can_repair, _in_a_row(counters))
+        return Decision("repaired" if can_repair else "skipped", counters, restore=can_repair)
+    trouble = "the state is not finite" if fault.ruined else _in_a_row(counters)
     if not has_snapshot:
         nowhere = ", and there is no snapshot to go back to" if options.policy == "rollback" else ""
         return Decision("stopped", counters, reason=trouble + nowhere)
     return after_harm(options, counters, trouble)
+
+
+def _in_a_row(counters: Counters) -> str:
+    return "a step was bad" if counters.consecutive == 1 else f"{counters.consecutive:,} steps in a row were bad"
+
+
+def _is_hopeless(options: Options, counters: Counters, progress: Progress) -> bool:
+    """Whether a whole pass over the data had no good step, and that was no bad luck."""
+    length = min(progress.pass_length or _PASS_WITHOUT_LOADER, _LONGEST_PASS)
+    if MAX_CONSECUTIVE < options.max_consecutive > counters.consecutive:  # The user has asked for more patience.
+        return False
+    if not progress.good_steps:
+        return counters.consecutive >= length
+    # Where the passes are short or most batches are bad, the next shuffle or crop may well give good steps again.
+    earlier = max(progress.bad_steps - counters.consecutive, 0)
+    by_chance = math.log(_NO_CHANCE) / math.log((earlier + 1) / (earlier + progress.good_steps + 2))
+    return counters.consecutive_data >= min(max(length, by_chance), _LONGEST_PASS)
 
 
 def after_harm(options: Options, counters: Counters, trouble: str) -> Decision:

@@ -14,7 +14,7 @@ from monai_nanguard.explain.replay import Again, NoReplay
 from monai_nanguard.explain.result import Outcome, StepResult, Update
 from monai_nanguard.explain.trend import Trend
 from monai_nanguard.guard import messages, policy
-from monai_nanguard.guard.bad_steps import Gathered, bad_step_of, go_back
+from monai_nanguard.guard.bad_steps import Gathered, bad_step_of, go_back, is_explained_by_batch
 from monai_nanguard.guard.base import GuardState
 from monai_nanguard.guard.detectors.state import is_usable
 from monai_nanguard.guard.discovery import Found
@@ -63,6 +63,8 @@ class Run:
         self._earlier: tuple[policy.Counters, tuple[Update, ...]] = guard.counters, ()
         self._trend = Trend()
         self.void_validation: Incident | None = None
+        self._pass_length: Callable[[], float | None] = lambda: None
+        self._needs_cleaning = False
         self._finite_scores = self._bad_scores = 0
         self._stop_request: tuple[str, Incident] | None = None
         self._announced: str | None = None
@@ -122,7 +124,9 @@ class Run:
             raise
 
     def begin_step(self, step: Step) -> StepWatch:
+        self.clean_up_after_bad_step()
         watcher, self.guard.resumed = self.prepare(), False
+        self._pass_length, self._needs_cleaning = step.pass_length, False
         watcher.model.refresh()
         meter = self._finite.begin_step(step.iteration, step.batch) if self._finite else None
         self._snapshots.take_first(step.iteration - 1, self._trend)
@@ -139,6 +143,12 @@ class Run:
         watch = StepWatch(watcher, step, extras)
         watch.must_veto = self._stop_request is not None
         return watch
+
+    def clean_up_after_bad_step(self) -> None:
+        """The lines after a bad step still run, and may have carried its NaN into a buffer or into `also_restore`."""
+        if self._needs_cleaning and self.watcher:
+            self.watcher.put_back_bad_buffers()
+            self._snapshots.restore_non_finite_extras()
 
     def end_step(self, watch: StepWatch, again: Again | NoReplay) -> None:
         result = watch.result
@@ -164,7 +174,7 @@ class Run:
         """Count a step, and answer a bad one by the policy. Returns the action, or `None` for a good step."""
         tally, measures = self.recorder.tally, result.measures
         tally.steps, tally.died_of = tally.steps + 1, None
-        self.guard.last_step_ok = not result.is_bad
+        self.guard.last_step_ok, self._needs_cleaning = not result.is_bad, result.is_bad
         self._has_reached_optimizer |= result.reached_optimizer
         scale = None if result.is_bad else measures.loss_scale  # A bad step's has been undone.
         self.recorder.add_point(result.iteration, measures.loss, measures.grad_norm, scale)
@@ -230,23 +240,29 @@ class Run:
             return "stopped"
         tally.bad_steps += 1
         incident = self._incident_of(ranks)
-        bad_step = bad_step_of(ranks, incident, tally)
-        has_snapshot = all(rank.has_snapshot for rank in ranks)
-        decision = policy.after_bad_step(guard.options, guard.counters, bad_step, has_snapshot)
+        bad_step, has_snapshot = bad_step_of(ranks), all(rank.has_snapshot for rank in ranks)
+        progress = policy.Progress(tally.steps - tally.bad_steps, tally.bad_steps, ranks[0].pass_length)
+        decision = policy.after_bad_step(guard.options, guard.counters, bad_step, has_snapshot, progress)
         guard.counters, snapshot = decision.counters, None
-        if decision.restore:
+        if decision.action == "repaired":
+            snapshot = self._snapshots.repair()
+        elif decision.restore:
             snapshot = go_back(ranks, self._snapshots, self._finite)
+        if snapshot:
             self._trend = deepcopy(snapshot.trend)
             tally.rollbacks += decision.action == "rolled_back"
         incident = with_action(incident, "", self.recorder.id, left_non_finite=self.watcher.model.bad_frozen_weights())
         if decision.action == "stopped":
             self._stopping.is_finite = decision.restore or not bad_step.ruined
             self._stopping.for_bad_step(incident, decision.reason, snapshot)
-        else:
-            outcome = messages.of_rollback(snapshot.iteration, guard.counters) if snapshot else None
-            outcome = outcome or messages.of_put_back(put_back)
-            self.recorder.record(with_action(incident, decision.action, self.recorder.id, outcome=outcome), guard.log)
-        return decision.action
+            return "stopped"
+        action, outcome = decision.action, messages.of_put_back(put_back)
+        if snapshot:
+            outcome = messages.of_rollback(snapshot.iteration, guard.counters if action == "rolled_back" else None)
+        elif result.update_applied:
+            action, outcome = "repaired", " ".join(filter(None, (messages.UPDATE_STAYS, outcome)))
+        self.recorder.record(with_action(incident, action, self.recorder.id, outcome=outcome), guard.log)
+        return "rolled_back" if action == "rolled_back" else "skipped"
 
     def context(self, step: int, trend: Trend) -> Context:
         return Context(self.recorder.id, step, trend, own_rank(), world_size(), self.guard.counters.lr_factor)
@@ -258,14 +274,18 @@ class Run:
 
     def _gather(self, result: StepResult, again: Again | NoReplay) -> list[Gathered]:
         assert self.watcher is not None
-        snapshots = self._snapshots
+        assert result.fault is not None
+        snapshots, report = self._snapshots, self._report(result, again)
+        follows_large_update = self._finite is not None and self._finite.follows_large_update
         own = Gathered(
-            self._report(result, again),
+            report,
             self.recorder.id,
             self._stop_request,
             snapshots.newest is not None,
             snapshots.newest_is_suspect(self._trend),
             self._finite.way_from_divergence(result.iteration) if self._finite else None,
+            is_explained_by_batch(result.fault, report, self.recorder.tally, follows_large_update),
+            self._pass_length(),
         )
         ranks = self.watcher.ranks.gather(own)
         self.recorder.id = ranks[0].run_id

@@ -124,6 +124,11 @@ class Snapshots:
         self._since = 0
         return self._kept[-1]
 
+    def repair(self) -> Snapshot:
+        """Go back after a batch has got into the weights. It may come again, so snapshots get more frequent."""
+        self._every = max(min(self._every, self._since) // 2, 1)
+        return self.restore()
+
     def restore_only(self, snapshot: Snapshot) -> None:
         """Go back to this one, and drop the other: it is harmed, or needlessly old."""
         self._kept = [snapshot]

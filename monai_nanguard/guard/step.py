@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -40,6 +41,8 @@ class Step:
         has_handlers: Whether a framework's handlers look at the gradients between steps.
         is_unedited: Whether the loop does not know of the guard, so that its lines go on after a bad step.
         continues: Whether it is a further part of the last step, with another optimizer.
+        pass_length: Gives the steps in one pass over the training data, or `None` if there is no loader.
+        repeats_batch: Whether the last step was bad, and worked on the same batch of the loader.
     """
 
     batch: Any
@@ -51,6 +54,16 @@ class Step:
     has_handlers: bool = False
     is_unedited: bool = False
     continues: bool = False
+    pass_length: Callable[[], float | None] = lambda: None
+    repeats_batch: bool = False
+
+
+def length_of(loader: Any) -> float:
+    """The number of batches in one pass, which is infinite where the loader cannot tell."""
+    try:
+        return len(loader) or math.inf
+    except Exception:  # A sampler may raise anything to say that it has no length.
+        return math.inf
 
 
 @dataclass(frozen=True)
@@ -180,7 +193,18 @@ class StepWatch(Findings):
                 backward(*args, **kwargs)
         finally:
             self._in_backward = False
+        if not (self._model.parts.optimizers or self._model.parts.scalers):
+            self._withhold_bad_gradients()
         return self.watcher.accumulation.after_backward()
+
+    def _withhold_bad_gradients(self) -> None:
+        """An update that is written by hand cannot be vetoed, so it gets gradients of zero."""
+        gradients = Gradients(self._model.weights, self.probe)
+        self.read()
+        self.check_gradients(gradients)
+        # Bad gradients reach every rank. A bad loss may not, and the ranks' weights must stay the same.
+        if self.symptoms or (self.is_bad() and self.watcher.ranks.size == 1):
+            self.watcher.clear_gradients(keep_tensors=True)
 
     def _judge(self, optimizer: Optimizer, loss: Any, refused: bool) -> Update:
         """Decide, with the other ranks, whether the optimizer may use its gradients."""

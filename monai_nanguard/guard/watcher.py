@@ -125,6 +125,12 @@ class Watcher:
         if non_finite(self.model.checked_buffers().values()):
             self.start.restore(scalers=False)
 
+    def put_back_bad_buffers(self) -> None:
+        """Put back only the buffers that are not finite, such as a memory bank that got a bad step's output."""
+        buffers = self.model.checked_buffers()
+        bad = set(map(id, non_finite(buffers.values())))
+        self.start.restore_buffers(slot for slot, buffer in buffers.items() if id(buffer) in bad)
+
     def tidy_up(self) -> None:
         """Before an exception that is not the guard's passes through handlers that may save a checkpoint."""
         if non_finite(self.model.checked_buffers().values()):

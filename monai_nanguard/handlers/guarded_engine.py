@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -14,7 +15,7 @@ from monai_nanguard.explain.replay import Again, NoReplay
 from monai_nanguard.guard.base import GuardState
 from monai_nanguard.guard.evaluation import Attempt
 from monai_nanguard.guard.run import Run
-from monai_nanguard.guard.step import Step
+from monai_nanguard.guard.step import Step, length_of
 from monai_nanguard.guard.validation import Setting, Validations, note_death
 from monai_nanguard.handlers import engine_internals as internals
 from monai_nanguard.handlers import roles
@@ -145,7 +146,20 @@ class GuardedEngine:
 
     def _step(self, batch: Any, ends_window: Callable[[], bool | None] = lambda: None) -> Step:
         state = self._engine.state
-        return Step(shallow_copy(batch), state.iteration, state.epoch, self._peek, ends_window, has_handlers=True)
+        return Step(
+            shallow_copy(batch),
+            state.iteration,
+            state.epoch,
+            self._peek,
+            ends_window,
+            has_handlers=True,
+            pass_length=self._pass_length,
+        )
+
+    def _pass_length(self) -> float:
+        state = self._engine.state
+        length = length_of(state.dataloader)
+        return length if length < math.inf else state.epoch_length or length
 
     def _train(self, run: TrainerRun, call: Callable[[Any], Any], again: Again | NoReplay, batch: Any) -> Any:
         step, output = self._step(batch, run.ends_window), None

@@ -49,7 +49,14 @@ class Fit:
             again = NoReplay.TALKS_TO_RANKS
         take_back = [internals.keep_logs(internals.training_logs(trainer)), *accumulators.keep_metrics(self._metrics)]
         self._iteration, epoch = internals.iteration(trainer), trainer.current_epoch
-        step = Step(shallow_copy(batch), self._iteration, epoch, ends_window=self._ends_window, has_handlers=True)
+        step = Step(
+            shallow_copy(batch),
+            self._iteration,
+            epoch,
+            ends_window=self._ends_window,
+            has_handlers=True,
+            pass_length=lambda: trainer.num_training_batches,
+        )
         with training.step(step, again) as watch:
             output = self._call(call)
             watch.observe(training.guard.options.checked(output))

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from monai_nanguard.explain.traits import measure
+from monai_nanguard.guard.step import length_of
 from monai_nanguard.loops.recording import is_copy
 from monai_nanguard.tensors.nests import leaves, shallow_copy
 from monai_nanguard.tensors.values import all_finite
@@ -20,16 +22,19 @@ class Batches:
     Attributes:
         current: The latest one, for as long as its iteration lasts.
         source: The id of the iterator that gave it.
+        count: How many batches have been fetched.
     """
 
     def __init__(self) -> None:
         self._recent: deque[Any] = deque(maxlen=2)
-        self._fresh = 0
+        self._fresh = self.count = 0
+        self._loader: Callable[[], Any] = lambda: None
         self.current: Any = None
         self.source: int | None = None
 
-    def before_fetch(self, source: int) -> None:
-        self.current, self.source = None, source
+    def before_fetch(self, source: Any) -> None:
+        self.current, self.source = None, id(source)
+        self._loader = weakref.ref(source)  # An iterator's workers end when the loop drops it.
         if self._recent and any(not getattr(leaf, "is_cpu", True) for _, leaf in leaves(self._recent[-1])):
             self._recent.clear()  # The loop may have dropped it to make room on the device.
 
@@ -37,6 +42,11 @@ class Batches:
         self.current = shallow_copy(batch)
         self._recent.append(self.current)
         self._fresh += 1
+        self.count += 1
+
+    def pass_length(self) -> float:
+        """The number of batches in one pass of the latest loader."""
+        return length_of(self._loader())
 
     def note_step(self) -> None:
         self._fresh = 0

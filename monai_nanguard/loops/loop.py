@@ -127,16 +127,17 @@ class Loop:
             step.watch.step = replace(step.watch.step, iteration=model.iteration, continues=True)
             step.watch.must_veto |= model.run.action is not None
 
-    def starts_iteration(self, source: int) -> None:
-        """The loop is about to fetch a batch from the iterator whose id is `source`."""
+    def starts_iteration(self, source: Any) -> None:
+        """The loop is about to fetch a batch from `source`."""
         step = self.step
-        if step and step.needs_all_ranks and step.source != source:
+        if step and step.needs_all_ranks and step.source != id(source):
             self._set_aside(step)
         else:
             self.end_step()
             self.recording = Recording()
             if latest := self.latest:
                 latest.stepped = []
+                latest.run.clean_up_after_bad_step()
                 if latest.iteration != self._iteration_at_fetch:
                     self._iteration_at_fetch = latest.iteration
                     self.batches.note_step()
@@ -172,6 +173,8 @@ class Loop:
             known = replace(
                 known, ends_window=lambda: self.networks.ends_window(model.run.prepare().model.parts.optimizers)
             )
+        elif batch is not None:
+            known = self._with_place_in_pass(known, model)
         step = self.step = OpenStep(model, known, self._models, self.networks)
         if self.cleared_first:
             step.watch.watcher.accumulation.note_cleared_first()
@@ -179,6 +182,14 @@ class Loop:
         for network in networks:
             step.add_network(network)
         return step
+
+    def _with_place_in_pass(self, known: Step, model: Model) -> Step:
+        """A loop may make many updates on one batch, as on the patches of a volume."""
+        batches, is_new = self.batches, model.last_batch != self.batches.count
+        steps_per_batch = (model.iteration + 1) / (model.batches + is_new)
+        # A model that is fitted to one batch alone has no other to show that the fault is the batch's.
+        repeats = not is_new and model.batches > 1 and model.run.action is not None
+        return replace(known, pass_length=lambda: batches.pass_length() * steps_per_batch, repeats_batch=repeats)
 
     def _cancel(self) -> None:
         step, self.step = self.step, None
@@ -228,6 +239,8 @@ class Loop:
         optimizers = [update.optimizer for update in watch.result.updates]
         model.stepped = model.stepped + optimizers if watch.step.continues else optimizers
         model.iteration = watch.step.iteration
+        if step.has_loader and model.last_batch != self.batches.count:
+            model.batches, model.last_batch = model.batches + 1, self.batches.count
         if optimizers or watch.result.fault:
             run.announce()
         if is_fatal:
@@ -275,4 +288,7 @@ class Loop:
 
     def close(self) -> None:
         self.leave_block()
+        if latest := self.latest:
+            with suppress(RuntimeError):  # The device may be lost.
+                latest.run.clean_up_after_bad_step()
         self._models.close()

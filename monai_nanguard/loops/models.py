@@ -26,13 +26,15 @@ class Model:
         hides_forward: Whether its forward pass is inside compiled code, so that a step must begin before it.
         has_trained: Whether a step has reached its optimizer.
         was_reloaded: Whether the program has written to its weights since the last update.
+        batches: How many of a loader's batches it has trained on.
+        last_batch: The number of the latest of them.
     """
 
     def __init__(self, guard: GuardState) -> None:
         self.found = found = Found()
         self.run = Run(guard, lambda: found)
         self.counters = guard.counters
-        self.iteration = 0
+        self.iteration = self.batches = self.last_batch = 0
         self.stepped: list[Optimizer] = []
         self.hides_forward = self.has_trained = self.was_reloaded = False
         self._weights: list[tuple[Tensor, object, int]] = []

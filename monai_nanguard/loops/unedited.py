@@ -191,7 +191,7 @@ class _ProgramHooks(LoopHooks):
         for alert in self._predictions.alerts(latest.iteration if latest else 0, recorder.id):
             recorder.record(alert, self._guard.log)
 
-    def _end_step(self, source: int | None = None) -> None:
+    def _end_step(self, source: Any = None) -> None:
         """A frozen network's output in a training step is that step's business, and no prediction."""
         step = self.loop.step
         is_training = step is not None and not step.set_aside and (step.did_backward or step.is_training)
@@ -204,9 +204,10 @@ class _ProgramHooks(LoopHooks):
 
     @torch_compat.never_compiled
     def _fetch(self, fetch: Callable[..., Any], *args: Any) -> Any:
+        """`args[0]` is the iterator or the loader that gives the batch."""
         if not self._hears() or (self.loop.step and self.loop.step.watch.is_in_optimizer):
             return fetch(*args)
-        self.safely(self._end_step, id(args[0]))
+        self.safely(self._end_step, args[0])
         self._is_batch_for_one_call = False
         loop = self.loop
         loop.depth += 1
@@ -229,7 +230,7 @@ class _ProgramHooks(LoopHooks):
         try:
             while True:
                 try:
-                    yield self._fetch(next, iterator)
+                    yield self._fetch(lambda _: next(iterator), loader)
                 except StopIteration:
                     return
         finally:

@@ -205,15 +205,16 @@ def test_ctrl_c_anywhere_in_a_bad_step_leaves_a_finite_state_and_no_patch(fault)
 
 def test_a_step_that_is_defined_anew_each_time_keeps_its_snapshots_and_frees_its_batch():
     net, guard, images = make_net(), StepGuard(), []
-    optimizer, start = Adam(net.parameters()), state_of(net)
+    optimizer, states = Adam(net.parameters()), []
     for number in range(1, 81):
+        states.append(state_of(net))
         x, y = make_batches(1)[0]
         images.append(weakref.ref(x))
         if number == 80:
             net[0].bias.data.fill_(NAN)
         guard(lambda x=x, y=y: make_step(net, optimizer)((x, y)))()
     assert actions(guard) == [(80, "rolled_back")] and sum(image() is not None for image in images) == 1
-    assert_identical(state_of(net), start)
+    assert_identical(state_of(net), states[50])
 
 
 def test_a_rollback_keeps_the_type_that_the_network_has_now():

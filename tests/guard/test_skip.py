@@ -226,9 +226,10 @@ def test_the_random_state_is_not_rewound_for_the_next_step():
 def test_skip_stops_after_a_row_and_can_run_again():
     net = make_net()
     guard = StepGuard(policy="skip", max_consecutive=3)
-    step = guard(make_step(net, SGD(net.parameters(), 0.1)))
-    batches = make_batches(8, {2, 3, 5, 6, 7})
-    with pytest.raises(TrainingStopped, match="3 batches in a row were non-finite or blank"):
+    batches, optimizer = make_batches(8), SGD(net.parameters(), 0.1)
+    broken = [batches[iteration - 1][1] for iteration in (2, 3, 5, 6, 7)]
+    step = guard(make_step(net, optimizer, lambda pred, y: pred.mean() * (NAN if any(y is b for b in broken) else 1)))
+    with pytest.raises(TrainingStopped, match="3 steps in a row were bad"):
         train(step, batches)
     assert actions(guard) == [(2, "skipped"), (3, "skipped"), (5, "skipped"), (6, "skipped"), (7, "stopped")]
     assert guard.stopped

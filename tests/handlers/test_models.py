@@ -212,7 +212,7 @@ def test_a_gans_second_network_is_explained_without_a_trace(build, caplog):
     def run(explain):
         parts = make_gan()
         trainer = build(*parts, g_extra=nan_gradient)
-        guard = NanGuard(explain=explain).attach(trainer)
+        guard = NanGuard(explain=explain, raise_on_stop=False).attach(trainer)
         start(trainer)
         return guard, [state_of(*parts), torch.get_rng_state()]
 
@@ -221,7 +221,7 @@ def test_a_gans_second_network_is_explained_without_a_trace(build, caplog):
     assert_identical(state, run(False)[1])
     incident = guard.incidents[0]
     assert (incident.cause, incident.origin.op, incident.update_applied) == ("unstable_op", "SqrtBackward0", True)
-    assert "batch size 1" in incident.advice
+    assert "batch size 1" in incident.advice and incident.action == "repaired"
 
 
 @pytest.mark.parametrize("compiled", ["step", "optimizer", "guarded step"])

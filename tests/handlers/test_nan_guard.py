@@ -17,7 +17,7 @@ from monai.transforms import AsDiscreted
 from torch import nn
 from torch.optim import SGD, Adam
 
-from monai_nanguard import NanGuard, NanGuardEvents
+from monai_nanguard import NanGuard, NanGuardEvents, TrainingStopped
 from tests.support import (
     INF,
     NAN,
@@ -160,7 +160,8 @@ def test_a_resumed_run_keeps_its_factor_and_budget(loaded_by, tmp_path):
         Checkpoint.load_objects({"net": net, "guard": guard}, saver.last_checkpoint)
     else:
         CheckpointLoader(saver.last_checkpoint, {"net": net, "guard": guard}).attach(trainer)
-    trainer.run(make_batches(4), max_epochs=2)
+    with pytest.raises(TrainingStopped, match="max_rollbacks=1 is used up"):
+        trainer.run(make_batches(4), max_epochs=2)
     assert (guard.lr_factor, guard.incident_count, actions(guard)) == (0.5, 2, [(6, "stopped")])
     assert_identical(state_of(net), saved)
 
@@ -187,8 +188,9 @@ def test_a_run_in_which_everything_is_bad_stops_soon_and_says_why(caplog):
     net = make_net()
     trainer = make_trainer(net, Adam(net.parameters()), lambda pred, label: pred.mul(0).log().sum())
     NanGuard().attach(trainer)
-    assert trainer.run(make_batches(5), max_epochs=1000).iteration == 40
-    assert len(warnings_in(caplog)) <= 10
+    with pytest.raises(TrainingStopped):
+        trainer.run(make_batches(50), max_epochs=1000)
+    assert trainer.state.iteration == 40 and len(warnings_in(caplog)) <= 10
     assert "10 steps in a row were bad, and max_rollbacks=3 is used up" in warnings_in(caplog)[-2]
 
 
@@ -262,6 +264,7 @@ def test_no_fault_under_any_policy_reaches_a_handler_or_a_checkpoint(seed, tmp_p
         snapshot_every=draw.randint(1, 5),
         repair_gradients=draw.random() < 0.3,
         max_grad_norm=draw.choice([None, 1.0]),
+        raise_on_stop=False,
     )
     attach_first = draw.random() < 0.5
     attach_first and guard.attach(trainer)

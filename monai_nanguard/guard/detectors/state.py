@@ -42,14 +42,21 @@ class StateCheck:
     def bad_weights(self) -> list[Tensor]:
         return confirmed(self._weights, self.weight_norms)
 
+    def bad_buffers(self) -> list[int]:
+        """The slots of the buffers that hold NaN or Inf, and must not."""
+        slots = list(self._buffers)
+        suspects = (slots[index] for index in self.buffer_norms.suspects())
+        return [slot for slot in suspects if not self._model.allows(slot) and non_finite_kinds(self._buffers[slot])]
+
     def symptoms(self, start: StartState | None = None) -> list[Symptom]:
         """Those of the buffers and the weights. A buffer that was built since `start` with Inf is a mask."""
-        model, slots, names = self._model, list(self._buffers), []
-        for slot in (slots[index] for index in self.buffer_norms.suspects()):
-            kinds = non_finite_kinds(self._buffers[slot])
-            if kinds == "Inf" and start and not model.is_statistic(slot) and start.is_new(slot, self._buffers[slot]):
+        model, names = self._model, []
+        for slot in self.bad_buffers():
+            buffer = self._buffers[slot]
+            is_new = start and not model.is_statistic(slot) and start.is_new(slot, buffer)
+            if is_new and non_finite_kinds(buffer) == "Inf":
                 model.allow(slot)
-            elif kinds:
+            else:
                 names.append(model.name_of_slot(slot))
         negative = []
         if any(lowest.values[0] < 0 for lowest in self._lowest_variances):
