@@ -96,6 +96,15 @@ def version_of(tensor: Tensor) -> int:
         return 0 if tensor.is_inference() else tensor._version
 
 
+@_needed_for("noticing writes to a tensor", lambda tensors: [])
+def versions_of(tensors: Sequence[Tensor]) -> list[int]:
+    """`version_of` for each of many weights."""
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:  # One was made in inference mode.
+        return list(map(version_of, tensors))
+
+
 @_needed_for("telling empty tensors apart in a replay", lambda storage: storage.data_ptr())
 def storage_id(storage: torch.UntypedStorage) -> int:
     return storage._cdata

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -44,6 +45,7 @@ class Measures:
     grad_norm: float | None = None
     weight_norm: float | None = None
     loss_scale: float | None = None
+    weight_norms: Sequence[float] | None = None
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ def bad_step_of(ranks: list[Gathered]) -> policy.BadStep:
 
 
 def go_back(ranks: list[Gathered], snapshots: Snapshots, finite: Answers | None) -> Snapshot:
-    """Restore the same snapshot on every rank. Under "act", that after a divergence is from before it began."""
+    """Restore the same snapshot on every rank. That after a divergence is from before it began."""
     ways = [rank.way_back for rank in ranks if rank.way_back]
     has_diverged = any(rank.report.incident.cause == "divergence" for rank in ranks)
     snapshot = finite.go_back(ways) if finite and ways and (has_diverged or finite.follows_large_update) else None

@@ -48,7 +48,9 @@ class Conclusion:
         measurement = self._measure_batch() if measures_batch else None
         if found.meter:
             found.meter.queue_end(probe)
+        watcher.copies.queue(probe)
         found.read()
+        watcher.copies.compare()
 
         traits = measurement.traits() if measurement else None
         scale = min((numbers.values[0] for numbers in scales), default=None)
@@ -111,7 +113,7 @@ class Conclusion:
             updates=updates,
             reached_optimizer=bool(updates) or others_reached,
             ended_window=found.ended_window,
-            measures=Measures(found.outputs.loss, grad_norm, check.weight_norm(), scale),
+            measures=Measures(found.outputs.loss, grad_norm, check.weight_norm(), scale, check.weight_norms.values),
             traits=traits,
             fault=fault,
             is_spike=is_spike,

@@ -6,17 +6,18 @@ import functools
 import inspect
 import itertools
 import sys
-from collections.abc import Iterable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from types import CodeType, FunctionType, GeneratorType, MethodType, ModuleType
+from types import CodeType, FrameType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from torch import nn
 
 from monai_nanguard import torch_compat
-from monai_nanguard.explain.start_state import GENERATOR_TYPES
+from monai_nanguard.explain.start_state import GENERATOR_TYPES, parameters_of
 from monai_nanguard.guard.options import hookable
 from monai_nanguard.guard.unsupported import framework_of
 
@@ -36,6 +37,7 @@ class Found:
         unsupported: Objects of frameworks that cannot be guarded.
         names: The attribute and global names in its code, and in the code that it calls.
         draws_data: Whether it takes batches from an iterator itself.
+        nearby: Gives further modules of the program, which may hold a copy of a network with the given shapes.
     """
 
     networks: list[nn.Module] = field(default_factory=list)
@@ -46,6 +48,7 @@ class Found:
     unsupported: list[Any] = field(default_factory=list)
     names: set[str] = field(default_factory=set)
     draws_data: bool = False
+    nearby: Callable[[Any], Iterable[nn.Module]] = lambda shapes: ()
 
     @classmethod
     def merged(cls, several: Iterable[Found]) -> Found:
@@ -57,6 +60,13 @@ class Found:
                 for item in items if isinstance(items, list) else ():
                     _add(getattr(whole, name), item)
         return whole
+
+    def look_beside(self, other: Found) -> Found:
+        """Take the networks that code outside the step uses, and does not train, as the nearby ones."""
+        trained = {id(weight) for optimizer in other.optimizers for weight in parameters_of(optimizer)}
+        idle = [weakref.ref(network) for network in other.networks if trained.isdisjoint(map(id, network.parameters()))]
+        self.nearby = lambda shapes: [module for known in idle if (module := known()) is not None]
+        return self
 
     def ends_window(self) -> bool | None:
         """Whether the latest step ended an accumulation window, if Accelerate knows."""
@@ -77,6 +87,28 @@ def discover(function: Any, among: Iterable[Any] = (), opaque: tuple[type, ...] 
         search.visit(value, frozenset(), 1)
     search.visit(function, frozenset(), 0)
     return search.found
+
+
+def discover_in_frame(frame: FrameType, opaque: tuple[type, ...] = ()) -> Found:
+    """What the code of a running function or script works with."""
+    names, search = _names_in(frame.f_code), _Search(opaque)
+    for value in variables_of(frame):
+        with suppress(Exception):  # Any object of the program may be among them, such as a proxy that raises.
+            search.visit(value, names, _DEEPEST - 3)
+    return search.found
+
+
+def variables_of(frame: FrameType) -> list[Any]:
+    """The values of a frame's local variables, and of the global ones that its code names."""
+    code = frame.f_code
+    values = [frame.f_globals[name] for name in code.co_names if name in frame.f_globals]
+    # Before Python 3.13 this fills the dictionary that `locals()` returns, which would keep the tensors alive.
+    if code.co_flags & inspect.CO_OPTIMIZED and {"locals", "vars"}.isdisjoint(code.co_names):
+        table = frame.f_locals
+        values += table.values()
+        if type(table) is dict:
+            table.clear()
+    return values
 
 
 def _names_in(code: CodeType) -> frozenset[str]:

@@ -20,6 +20,7 @@ from monai_nanguard.guard.detectors.state import is_usable
 from monai_nanguard.guard.discovery import Found
 from monai_nanguard.guard.distributed import Votes, own_rank, world_size
 from monai_nanguard.guard.finite.answers import Answers
+from monai_nanguard.guard.loaded_weights import LoadedWeights
 from monai_nanguard.guard.snapshots import Snapshots
 from monai_nanguard.guard.step import Extras, Step, StepWatch
 from monai_nanguard.guard.stopping import Stopping
@@ -32,6 +33,8 @@ from monai_nanguard.tensors.fused import device_is_lost
 
 _ALL_MEASURED = 256
 _PATIENCE = 500
+_SEARCH_EVERY = 10
+_SHORTEST_FOLD = 20
 
 
 class Run:
@@ -58,6 +61,8 @@ class Run:
         self._stopping = Stopping(guard, self.recorder)
         self._explainer = Explainer(guard.log, guard.options.save_batch, guard.options.save_state)
         self._snapshots: Snapshots
+        self._loaded: LoadedWeights
+        self._history_began = 0
         self._finite: Answers | None = None
         self.latest_incident: Incident | None = None
         self._earlier: tuple[policy.Counters, tuple[Update, ...]] = guard.counters, ()
@@ -93,7 +98,8 @@ class Run:
                 self.watcher.close()
                 self._trend = Trend()
             self.watcher = Watcher(self.guard.options, self._search, is_training=True)
-            self._snapshots = Snapshots(self.guard.options, self.watcher.model)
+            self._snapshots = Snapshots(self.guard.options, self.watcher.model, self.watcher.copies)
+            self._loaded = LoadedWeights(self.watcher.model)
             self._stopping.watcher, self._stopping.snapshots = self.watcher, self._snapshots
             if self.guard.options.finite_faults != "ignore":
                 self._finite = Answers(self.guard, self.recorder, self._stopping, self.watcher, self._snapshots)
@@ -125,11 +131,17 @@ class Run:
 
     def begin_step(self, step: Step) -> StepWatch:
         self.clean_up_after_bad_step()
-        watcher, self.guard.resumed = self.prepare(), False
-        self._pass_length, self._needs_cleaning = step.pass_length, False
+        watcher = self.prepare()
         watcher.model.refresh()
+        share = self._loaded.share_loaded()
+        # Where the optimizer steps outside the guarded code, each of its updates would look like a load.
+        if share and (self._has_reached_optimizer or not watcher.accumulation.accumulates):
+            self._start_history(is_whole=share > 0.75)
+        self._pass_length, self._needs_cleaning, self.guard.resumed = step.pass_length, False, False
         meter = self._finite.begin_step(step.iteration, step.batch) if self._finite else None
         self._snapshots.take_first(step.iteration - 1, self._trend)
+        if not self.recorder.tally.steps:
+            watcher.copies.search()
         self._explainer.before_step(watcher.model.parts)
         number = self.recorder.tally.steps + 1
         extras = Extras(
@@ -143,6 +155,16 @@ class Run:
         watch = StepWatch(watcher, step, extras)
         watch.must_veto = self._stop_request is not None
         return watch
+
+    def _start_history(self, is_whole: bool) -> None:
+        """The program has loaded or reset weights. If it has replaced all of them, the rate starts afresh too."""
+        steps = self.recorder.tally.steps
+        if is_whole and steps >= self._history_began + _SHORTEST_FOLD and not self.guard.resumed:
+            self.guard.counters = policy.Counters()
+        self._history_began, self._trend = steps, Trend()
+        self._snapshots.forget()
+        if self._finite:
+            self._finite.start_afresh()
 
     def clean_up_after_bad_step(self) -> None:
         """The lines after a bad step still run, and may have carried its NaN into a buffer or into `also_restore`."""
@@ -172,6 +194,17 @@ class Run:
 
     def act(self, result: StepResult, again: Again | NoReplay, watch: StepWatch | None = None) -> str | None:
         """Count a step, and answer a bad one by the policy. Returns the action, or `None` for a good step."""
+        assert self.watcher is not None
+        norms = result.measures.weight_norms
+        if watch and watch.meter and watch.meter.weights_replaced and self._loaded.are_usable(norms or ()):
+            self._start_history(is_whole=False)
+        if result.is_bad or self.recorder.tally.steps % _SEARCH_EVERY == 0:
+            self.watcher.copies.search()
+        action = self._answer(result, again, watch)
+        self._loaded.note(None if action else norms)
+        return action
+
+    def _answer(self, result: StepResult, again: Again | NoReplay, watch: StepWatch | None) -> str | None:
         tally, measures = self.recorder.tally, result.measures
         tally.steps, tally.died_of = tally.steps + 1, None
         self.guard.last_step_ok, self._needs_cleaning = not result.is_bad, result.is_bad

@@ -68,6 +68,7 @@ class Snapshot:
 
     Attributes:
         note: What the detectors of finite faults knew at that time.
+        objects: The objects of `also_restore`, and then the copies that follow the networks.
         saved_as: The file that it has been written to.
     """
 
@@ -78,7 +79,7 @@ class Snapshot:
         self.note: dict[str, Any] = {}
         self.saved_as: str | None = None
         self._model, parts = model, model.parts
-        self._weights, self._extras = list(model.all_weights), extras
+        self._weights, self.objects = list(model.all_weights), extras
         buffers = [None if buffer is None or is_lazy(buffer) else buffer for buffer in parts.buffers()]
         self._saved = to_host(
             memory,
@@ -112,7 +113,7 @@ class Snapshot:
             state_of(optimizer).update(moments)
         for scaler in parts.scalers:
             restore_scaler(scaler, self.scaler_values(scaler))
-        for extra, content in zip(self._extras, saved["extras"], strict=True):
+        for extra, content in zip(self.objects, saved["extras"], strict=True):
             load(extra, rebuilt_with(content, loaded, content_of(extra)))
 
     def scaler_values(self, scaler: Any) -> list[Any]:

@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 
 from monai_nanguard.explain.start_state import parameters_of
 from monai_nanguard.explain.trend import Trend
+from monai_nanguard.guard.copies import NetworkCopies
 from monai_nanguard.guard.detectors.state import is_usable
 from monai_nanguard.guard.model_state import ModelState, state_of
 from monai_nanguard.guard.options import Options
@@ -38,7 +39,8 @@ class Snapshots:
         on_restore: Gets that note when the run goes back to it.
     """
 
-    def __init__(self, options: Options, model: ModelState) -> None:
+    def __init__(self, options: Options, model: ModelState, copies: NetworkCopies) -> None:
+        self._copies = copies
         self._model, self._extras, self._every = model, options.also_restore, options.snapshot_every
         self._keeps_model = options.policy == "rollback"
         self._kept: list[Snapshot] = []
@@ -46,7 +48,6 @@ class Snapshots:
         self._extras_memory = HostCopy()
         self._weights: object = None
         self._since = self._good_steps = 0
-        self._starts_early = options.finite_faults == "act"
         self.note: Callable[[], dict[str, Any]] = dict
         self.on_restore: Callable[[dict[str, Any]], None] = lambda note: None
 
@@ -58,17 +59,16 @@ class Snapshots:
     @property
     def is_due(self) -> bool:
         """Whether the next good step should end with a snapshot. This is the same on every rank."""
-        # Untrained weights can confirm no collapse, so "act" also takes them after 25 and 50 steps.
-        early = max(self._good_steps - self._since, _EARLIEST) if self._starts_early else math.inf
+        early = max(self._good_steps - self._since, _EARLIEST)  # After 25 and 50 too: a run learns fast at first.
         return self._since + 1 >= min(self._every, early)
 
     def count_good_step(self) -> None:
         self._since += 1
         self._good_steps += 1
 
-    def before(self, iteration: int, floor: int) -> Snapshot | None:
-        """The newest that is no newer than `iteration`, or else the oldest. None is older than `floor`."""
-        kept = [snapshot for snapshot in self._kept if snapshot.is_whole() and snapshot.iteration >= floor]
+    def before(self, iteration: int) -> Snapshot | None:
+        """The newest that is no newer than `iteration`, or else the oldest."""
+        kept = [snapshot for snapshot in self._kept if snapshot.is_whole()]
         return next(
             (snapshot for snapshot in reversed(kept) if snapshot.iteration <= iteration), kept[0] if kept else None
         )
@@ -78,6 +78,10 @@ class Snapshots:
         if calm is None or len(self._kept) < _KEPT:
             return False
         return self._kept[-1].iteration > calm and iteration - self._kept[0].iteration < _OLDEST
+
+    def forget(self) -> None:
+        """The program has loaded other weights, and no rollback may go back behind them."""
+        self._kept, self._weights = [], None
 
     def take_first(self, iteration: int, trend: Trend) -> None:
         """Take the first snapshot, and a new first one once lazy or unfrozen weights have joined the training."""
@@ -105,7 +109,7 @@ class Snapshots:
             self._extras_alone = to_host(self._extras_memory, list(map(content_of, self._extras)))
             return False
         memory = self._kept.pop(0).memory if len(self._kept) >= _KEPT else HostCopy()
-        self._kept.append(Snapshot(self._model, self._extras, iteration, trend, memory))
+        self._kept.append(Snapshot(self._model, [*self._extras, *self._copies.following], iteration, trend, memory))
         self._kept[-1].note = self.note()
         return True
 
@@ -120,6 +124,7 @@ class Snapshots:
         if skip_newest and len(self._kept) > 1:
             self._kept.pop()
         self._kept[-1].restore()
+        self._copies.reset(self._kept[-1].objects)
         self.on_restore(self._kept[-1].note)
         self._since = 0
         return self._kept[-1]
@@ -135,9 +140,10 @@ class Snapshots:
         self.restore()
 
     def restore_non_finite_extras(self) -> list[str]:
-        """After a skip, put back the values of `also_restore` that have become non-finite. Returns their owners."""
+        """After a skip, put back non-finite values in the copies, and in `also_restore`, whose owners it returns."""
         copies = [snapshot.extras for snapshot in reversed(self._kept)] + [self._extras_alone]
         owners = []
+        self._copies.repair()
         for index, extra in enumerate(self._extras):
             content = content_of(extra)
             values = [leaf for _, leaf in leaves(content)]

@@ -18,6 +18,7 @@ from monai_nanguard.explain.symptoms import Kind, Symptom
 from monai_nanguard.explain.traits import Traits
 from monai_nanguard.guard import amp, ddp
 from monai_nanguard.guard.accumulation import Accumulation
+from monai_nanguard.guard.copies import NetworkCopies
 from monai_nanguard.guard.detectors.batch import BatchCheck
 from monai_nanguard.guard.discovery import Found
 from monai_nanguard.guard.distributed import Ranks
@@ -52,6 +53,7 @@ class Watcher:
         self.passes = ddp.Passes(trained_together)
         self.accumulation = Accumulation(parts, clears_by_hand="grad" in names and "zero_grad" not in names)
         self.batches = BatchCheck(parts, options.name_key)
+        self.copies = NetworkCopies(self.model, self.found.nearby, options.also_restore)
         self.overflowed = amp.OverflowedGradients()
         self.start, self._window_start = StartState(parts), StartState(parts)
         self.is_outdated = self.has_opened_window = False

@@ -107,6 +107,7 @@ class GuardedEngine:
         if role == "trainer":
             self.has_trained = True
             guard.resumed |= trainer is not None and trainer.guarded.guard is guard  # That run is not over.
+            search = partial(roles.search_with_handlers, engine, self._function)
             self._run = TrainerRun(engine, Run(guard, search), (*guard.options.networks, *found.networks))
             return self._run
         self._validations = self._validations or Validations(guard)

@@ -44,6 +44,13 @@ def search(engine: Engine, function: Callable[..., Any]) -> Found:
     return discover(function, among, opaque=(Engine, Guard))
 
 
+def search_with_handlers(engine: Engine, function: Callable[..., Any]) -> Found:
+    """`search` for a trainer, whose handlers may keep a moving average of the network."""
+    handlers = [(handler.unfiltered, *handler.args) for handler in internals.all_handlers(engine)]
+    beside = Found.merged(discover(handler, opaque=(Engine, Guard)) for handler in handlers)
+    return search(engine, function).look_beside(beside)
+
+
 def _is_plumbing(name: str, value: Any) -> bool:
     return name.startswith("_") and not hasattr(value, "state_dict")
 

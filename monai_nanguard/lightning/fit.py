@@ -37,7 +37,8 @@ class Fit:
         scaler = getattr(self._trainer.precision_plugin, "scaler", None)
         found.networks, found.optimizers = [self._module], list(self._trainer.optimizers)
         found.scalers += [scaler] if scaler else []
-        return found
+        held = [value for callback in self._trainer.callbacks for value in getattr(callback, "__dict__", {}).values()]
+        return found.look_beside(discover(None, held, opaque=(Guard, type(self._trainer))))
 
     def _step(self, call: Callable[[], Any], arguments: Mapping[str, Any]) -> Any:
         trainer, training = self._trainer, self.training

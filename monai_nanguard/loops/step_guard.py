@@ -7,6 +7,7 @@ import inspect
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -16,7 +17,7 @@ from monai_nanguard.errors import ArgumentTypeError, NanGuardError
 from monai_nanguard.explain.batch import Arguments
 from monai_nanguard.explain.replay import Again
 from monai_nanguard.guard.base import Guard, with_options
-from monai_nanguard.guard.discovery import Found, discover
+from monai_nanguard.guard.discovery import Found, discover, discover_in_frame
 from monai_nanguard.guard.run import Run
 from monai_nanguard.guard.step import Step
 from monai_nanguard.loops.first_use import note_guarded
@@ -112,7 +113,7 @@ class StepGuard(Guard):
     def _call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._run is None:
             note_guarded()
-            functions = _Functions()
+            functions = _Functions(_used_by_caller())
             self._run = Run(self._state, functions.search), functions
             weakref.finalize(self, self._run[0].recorder.close)
         (run, functions), data = self._run, _Call(function, args, kwargs)
@@ -133,7 +134,8 @@ class StepGuard(Guard):
 class _Functions:
     """What the functions that one guard wraps work with. A function that is defined anew in each step counts once."""
 
-    def __init__(self) -> None:
+    def __init__(self, beside: Found) -> None:
+        self._nearby = Found().look_beside(beside).nearby
         self._found: dict[Hashable, dict[frozenset[int], Found]] = {}
         self._latest: dict[Hashable, tuple[Any, tuple[Any, ...]]] = {}
         self._current: functools.partial[Any] | None = None
@@ -167,7 +169,16 @@ class _Functions:
 
     def search(self) -> Found:
         self._search_current()
-        return Found.merged(found for known in self._found.values() for found in known.values())
+        merged = Found.merged(found for known in self._found.values() for found in known.values())
+        return replace(merged, nearby=self._nearby)
+
+
+def _used_by_caller() -> Found:
+    """What the loop around the step works with, such as a moving average of the network."""
+    frame = inspect.currentframe()
+    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in ("monai_nanguard", "torch"):
+        frame = frame.f_back
+    return discover_in_frame(frame, opaque=(Guard,)) if frame else Found()
 
 
 def _code_of(function: Any) -> Any:

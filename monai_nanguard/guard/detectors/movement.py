@@ -31,7 +31,7 @@ class Movement:
         self._before: list[Tensor] = []
         self._last: list[Tensor] = []
         self._norms: Numbers | None = None
-        self._least_size = 0.0
+        self._least_size = self._update = 0.0
 
     def forget(self) -> None:
         """The guard has changed the weights itself."""
@@ -58,7 +58,9 @@ class Movement:
         size, update, jump = (math.hypot(*values[part * count : (part + 1) * count]) for part in range(3))
         if not 0 < size < math.inf:
             return None, False
-        return min(update / max(size, self._least_size), _LARGEST), jump > _REPLACED * size
+        last_update, self._update = self._update, update
+        # Lookahead moves the weights between steps too, by a few times the size of an update.
+        return min(update / max(size, self._least_size), _LARGEST), jump > max(_REPLACED * size, 10 * last_update)
 
     def _sample(self, weights: Sequence[Tensor]) -> list[Tensor]:
         with torch.no_grad(), torch_compat.without_subclasses():

@@ -36,10 +36,9 @@ _JUMPED = 10
 
 @dataclass(frozen=True)
 class WayBack:
-    """One rank's say in a rollback: the last `calm` iteration, the `floor` below which not to go, and a `lr_cap`."""
+    """One rank's say in a rollback: the last `calm` iteration and a `lr_cap`."""
 
     calm: int
-    floor: int
     lr_cap: float | None
 
 
@@ -70,11 +69,11 @@ class Answers:
         guard.finite, guard.loaded_finite = follower.memory, None
         return follower.begin_step(iteration, batch)
 
+    def start_afresh(self) -> None:
+        self._follower.start_afresh()
+
     def votes_on_snapshot(self, iteration: int) -> Votes:
-        """Under "warn" the snapshots are as they would be without it."""
         follower = self._follower
-        if not follower.acts:
-            return Votes()
         needs_older = self._snapshots.needs_older(follower.calm_iteration, iteration)
         return Votes(loss_is_rising=not follower.is_calm, needs_older_snapshot=needs_older)
 
@@ -128,15 +127,14 @@ class Answers:
         """Whether bad steps are a divergence, though it was too sudden to show as growth. All ranks agree on this."""
         return self._follower.memory.detectors.updates.latest > LARGE_UPDATE
 
-    def way_from_divergence(self, iteration: int) -> WayBack | None:
+    def way_from_divergence(self, iteration: int) -> WayBack:
         follower = self._follower
-        return self._way_back(follower.calm_iteration or iteration, follower.memory.lr) if follower.acts else None
+        return self._way_back(follower.calm_iteration or iteration, follower.memory.lr)
 
     def _way_back(self, calm: int, lr: float | None) -> WayBack:
         """After harm at the rate `lr`."""
-        floor = self._follower.floor
-        snapshot = self._snapshots.before(calm, floor)
-        return WayBack(calm, floor, self._cap(lr, snapshot.note) if lr and snapshot else None)
+        snapshot = self._snapshots.before(calm)
+        return WayBack(calm, self._cap(lr, snapshot.note) if lr and snapshot else None)
 
     def _cap(self, lr: float, note: dict[str, Any]) -> float | None:
         """For a rate that has risen since the snapshot with this note, or was never right. Any other is only halved."""
@@ -151,7 +149,7 @@ class Answers:
 
     def go_back(self, ways: Sequence[WayBack]) -> Snapshot | None:
         """Restore the state before the harm on any rank, and cap the learning rate."""
-        if snapshot := self._snapshots.before(min(way.calm for way in ways), max(way.floor for way in ways)):
+        if snapshot := self._snapshots.before(min(way.calm for way in ways)):
             self._restore(snapshot, ways)
         return snapshot
 
@@ -160,7 +158,7 @@ class Answers:
         self._guard.counters = policy.with_cap(self._guard.counters, [way.lr_cap for way in ways])
 
     def _agreed_snapshot(self, ways: Sequence[WayBack]) -> Snapshot | None:
-        snapshot = self._snapshots.before(min(way.calm for way in ways), max(way.floor for way in ways))
+        snapshot = self._snapshots.before(min(way.calm for way in ways))
         return snapshot if all(self._watcher.ranks.gather(snapshot is not None)) else None
 
     def _roll_back(self, harmful: list[_Told], snapshot: Snapshot) -> str:
@@ -189,7 +187,7 @@ class Answers:
 
     def _save_before(self, told: _Told) -> str | None:
         guard, folder = self._guard, self._guard.log.folder
-        snapshot = self._snapshots.before(told.trouble.calm, told.way_back.floor)
+        snapshot = self._snapshots.before(told.trouble.calm)
         if not (folder and snapshot) or snapshot.iteration > told.trouble.calm:
             return None
         is_writer = own_rank() == 0 or self._watcher.ranks.size == 1

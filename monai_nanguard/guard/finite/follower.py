@@ -59,7 +59,6 @@ class Follower:
         troubles: What has been confirmed and waits for an answer.
         weight_norms: Those after the last step.
         has_one_loss: Whether exactly one backward pass made the gradients of the latest update.
-        floor: The first iteration whose state belongs to the present weights, and not to ones that were replaced.
     """
 
     def __init__(self, watcher: Watcher, snapshots: Snapshots) -> None:
@@ -69,7 +68,6 @@ class Follower:
         self.troubles: list[Trouble] = []
         self.weight_norms: list[float] = []
         self.has_one_loss = False
-        self.floor = 0
         self._offset: int | None = None
         self._skips_in_a_row = 0
         self._quiet: dict[object, int] = {}
@@ -130,6 +128,11 @@ class Follower:
         self.troubles = [trouble for trouble in self.troubles if not trouble.must_go_back]
         self._waiting, self._skips_in_a_row = None, 0
 
+    def start_afresh(self) -> None:
+        """The program has loaded other weights, of which the run so far says nothing."""
+        self.memory.detectors = FiniteFaults()
+        self.go_back(self.note())
+
     def place_of(self, result: StepResult) -> Place:
         names = Batch(result.batch, self.watcher.options.name_key).names()
         files = tuple(dict.fromkeys(filter(None, names)))[:_FILES_NAMED]
@@ -138,8 +141,6 @@ class Follower:
     def observe(self, meter: Meter, result: StepResult, again: Again | None) -> None:
         """Add a step that was not undone. `again` is given if it may be run again."""
         memory, suspicion, traits = self.memory, meter.suspicion, result.traits
-        if meter.weights_replaced:
-            memory.detectors, self.floor = FiniteFaults(), result.iteration
         if meter.ranges and not (suspicion and suspicion.outlier and self._is_first_sight(suspicion)):
             memory.outliers.learn(meter.ranges.read())
         self._skips_in_a_row *= suspicion is not None
