@@ -165,7 +165,7 @@ class Guard:
         """Plain numbers for any tracker: `skipped`, `rolled_back`, `alerts`, `lr_factor` and, once set, `lr_cap`."""
         counts, cap = self._state.log.counts, self._state.counters.lr_cap
         return {
-            "skipped": counts.get("skipped", 0),
+            "skipped": counts.get("skipped", 0) + counts.get("partly_undone", 0),
             "rolled_back": counts.get("rolled_back", 0),
             "alerts": counts.get("warned", 0),
             "lr_factor": self.lr_factor,

@@ -20,6 +20,7 @@ from monai_nanguard.guard.detectors.state import is_usable
 from monai_nanguard.guard.discovery import Found
 from monai_nanguard.guard.distributed import Votes, own_rank, world_size
 from monai_nanguard.guard.finite.answers import Answers
+from monai_nanguard.guard.finite.memory import Memory
 from monai_nanguard.guard.loaded_weights import LoadedWeights
 from monai_nanguard.guard.snapshots import Snapshots
 from monai_nanguard.guard.step import Extras, Step, StepWatch
@@ -64,6 +65,7 @@ class Run:
         self._loaded: LoadedWeights
         self._history_began = 0
         self._finite: Answers | None = None
+        self._memory: Memory | None = None
         self.latest_incident: Incident | None = None
         self._earlier: tuple[policy.Counters, tuple[Update, ...]] = guard.counters, ()
         self._trend = Trend()
@@ -103,6 +105,8 @@ class Run:
             self._stopping.watcher, self._stopping.snapshots = self.watcher, self._snapshots
             if self.guard.options.finite_faults != "ignore":
                 self._finite = Answers(self.guard, self.recorder, self._stopping, self.watcher, self._snapshots)
+                self._finite.resume(self._memory or Memory())
+            self._memory = None
         return self.watcher
 
     def announce(self) -> None:
@@ -293,6 +297,7 @@ class Run:
         if snapshot:
             outcome = messages.of_rollback(snapshot.iteration, guard.counters if action == "rolled_back" else None)
         elif result.update_applied:
+            guard.log.counts["partly_undone"] = guard.log.counts.get("partly_undone", 0) + 1
             action, outcome = "repaired", " ".join(filter(None, (messages.UPDATE_STAYS, outcome)))
         self.recorder.record(with_action(incident, action, self.recorder.id, outcome=outcome), guard.log)
         return "rolled_back" if action == "rolled_back" else "skipped"
@@ -381,6 +386,16 @@ class Run:
             incident = self.void_validation or messages.incident_of_bad_scores(iteration, epoch, own_rank())
             self._stopping.for_validation(reason, incident, iteration, epoch)
             logger.warning(str(self.stop))
+
+    def release(self) -> None:
+        """Let go of the networks and the snapshots, without the garbage collector. The next step meets them again."""
+        if self.watcher:
+            self.watcher.close()
+            self._snapshots.close()
+            del self._snapshots, self._loaded
+        self._memory = self._finite.memory if self._finite else self._memory
+        self.watcher = self._stopping.watcher = self._stopping.snapshots = self._finite = self._announced_for = None
+        self._earlier, self._pass_length = (self.guard.counters, ()), lambda: None
 
     def close(self) -> None:
         if self.watcher:

@@ -83,6 +83,10 @@ class Snapshots:
         """The program has loaded other weights, and no rollback may go back behind them."""
         self._kept, self._weights = [], None
 
+    def close(self) -> None:
+        """The two callbacks refer back to this object, and would keep the networks on their device."""
+        self.note, self.on_restore = dict, lambda note: None
+
     def take_first(self, iteration: int, trend: Trend) -> None:
         """Take the first snapshot, and a new first one once lazy or unfrozen weights have joined the training."""
         model = self._model

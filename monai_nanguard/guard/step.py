@@ -86,6 +86,7 @@ class StepWatch(Findings):
     """One step. It reads from the device once per optimizer step, and once at the end.
 
     Attributes:
+        updates: The calls of `optimizer.step` so far.
         result: What happened, once `watching` has ended.
         ends_program: Set this if an exception goes on to end the program, so that no other rank is waited for.
     """
@@ -94,6 +95,7 @@ class StepWatch(Findings):
         super().__init__(watcher, extras.meter)
         self.step, self._extras = step, extras
         self.result: StepResult
+        self.updates: list[Update] = []
         self.ends_program = self._in_backward = False
 
     @contextmanager
@@ -106,6 +108,7 @@ class StepWatch(Findings):
                 self._hooks = OptimizerHooks(
                     undo, self._judge, self._adopt, self._extras.lr_factor, self._extras.lr_cap
                 )
+                self.updates = self._hooks.updates
                 self._scalers = amp.ScalerHooks(self.watcher.start, self._hooks, self._note_loss)
                 self._hooks.install(self._model.parts.optimizers)
                 if self._model.is_training:
@@ -124,15 +127,16 @@ class StepWatch(Findings):
             self._catch_up(error)
         changed_batch = versions != batch_versions(self.step.batch)
         self.result = Conclusion(self, self.step, self._extras).result(tuple(self.updates), changed_batch)
-        del self._hooks, self._scalers, self.losses  # They refer to this object, and to tensors on the device.
+        self.release()
+
+    def release(self) -> None:
+        """The hooks refer back to this object, which would keep the networks and the losses on their device."""
+        for name in ("_hooks", "_scalers", "losses"):
+            vars(self).pop(name, None)
 
     def observe(self, output: Any) -> None:
         """Check an output of the step. Call this before something such as postprocessing can hide a NaN in it."""
         self.outputs.observe(output)
-
-    @property
-    def updates(self) -> list[Update]:
-        return self._hooks.updates
 
     @property
     def is_in_optimizer(self) -> bool:

@@ -29,7 +29,7 @@ class IncidentLog:
     """A guard's incidents and alerts, over all its runs.
 
     Attributes:
-        counts: How many there were of each action.
+        counts: How many there were of each action, and how many `"repaired"` steps were `"partly_undone"`.
         saved_batches: How many batches have been saved in the folder.
         saved_states: The cause and origin of each incident whose state has been saved there.
     """

@@ -31,6 +31,7 @@ class LoopHooks:
         torch_compat.intercept(undo, GradScaler, "scale", self._scale)
         torch_compat.intercept(undo, GradScaler, "step", self._scaler_step)
         torch_compat.before_any_optimizer(undo, self._before_optimizer)
+        self.loop.networks.registry.listen(undo)
 
     def watch_zero_grad(self, undo: list[Undo]) -> None:
         """A block may clear the gradients before its backward pass, which shows where accumulation windows start."""
@@ -102,7 +103,7 @@ class LoopHooks:
         if not self._has_scaled:
             loop.recording.note_loss(args[:1])
         self._has_scaled = False
-        is_late = self.safely(loop.calls_backward)
+        is_late = self.safely(loop.calls_backward, args[0] if args else kwargs.get("tensors"))
         loop.depth += 1
         try:  # A step that began only now has added a hook, of which `backward` does not know.
             return (torch.autograd.backward if is_late else backward)(*args, **kwargs)

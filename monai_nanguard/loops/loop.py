@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,7 @@ from torch.optim import Optimizer
 
 from monai_nanguard.explain.exceptions import in_short
 from monai_nanguard.explain.replay import Again, NoReplay
+from monai_nanguard.explain.start_state import parameters_of
 from monai_nanguard.guard.base import GuardState
 from monai_nanguard.guard.step import Step
 from monai_nanguard.loops.arithmetic import Arithmetic
@@ -23,6 +25,8 @@ from monai_nanguard.loops.open_step import OpenStep
 from monai_nanguard.loops.recording import Recording
 from monai_nanguard.loops.threads import owner
 from monai_nanguard.tensors.fused import device_is_lost
+
+_MOST_PARTNERS = 8  # More optimizers than this on one batch are separate models, and no GAN.
 
 
 class Loop:
@@ -43,9 +47,10 @@ class Loop:
         self.networks, self.batches, self.recording = Networks(), Batches(), Recording()
         self.step: OpenStep | None = None
         self.depth = self._iteration_at_fetch = 0
-        self._models = Models(guard)
+        self._models = Models(guard, self.networks.registry)
+        self._iteration_began = 0  # By the registry's clock.
         self._arithmetic = Arithmetic()
-        self.cleared_first = False
+        self.cleared_first = self._has_called_network = False
         self._bad_inputs: list[weakref.ref[Tensor]] = []
 
     @property
@@ -65,27 +70,64 @@ class Loop:
         if root is None or (given and not any(root in n.modules() or n in root.modules() for n in given)):
             return
         is_training = module.training and torch.is_grad_enabled()
+        self._has_called_network |= torch.is_grad_enabled()
         if self.step and self.is_unedited and not self._end_step_if_over(self.step, is_training):
             return
-        step, model = self.step, models.of(root)
+        step = self.step
         is_trained = network.is_trained and (module.training or torch.is_grad_enabled())
         if step is None and self.is_unedited and not (is_trained or (module.training and network.has_buffers)):
             return
-        if model is None and self.batches.current is not None and self.latest and self.latest.stepped:
-            model = self.latest if self.is_unedited else None  # A second network on the same batch, as in a GAN.
+        model = models.of(root)
+        if model is None:
+            if not network.is_trained and self._is_made_for_this_step(root):
+                return
+            optimizers = self.networks.optimizers_of(root) if network.is_trained else []
+            model = self._model_of([root], optimizers, self.is_unedited and self.batches.current is not None)
         if step and is_trained and step.is_of_another(model):
             self._cancel()
             step = self._begin(model or models.new(), [*step.called, root], args)
-        step = step or self._begin(model or models.without_optimizer or models.new(), [root], args)
+        step = step or self._begin(model or self._model_without_optimizer([root]), [root], args)
         step.add_network(root)
         step.calls_trained |= is_trained
         step.is_training |= is_trained and is_training
+
+    def _is_temporary(self, value: nn.Module | Optimizer) -> bool:
+        """Whether it was made in this iteration of the loop."""
+        return self.networks.registry.made_at(value) > self._iteration_began
+
+    def _is_made_for_this_step(self, network: nn.Module) -> bool:
+        """A slice of a frozen network, or a loss with class weights, may be new in each step. None is kept."""
+        if not (self.latest and self.latest.iteration and self._is_temporary(network)):
+            return False
+        return bool(self.step and self.step.calls_trained) or not any(w.requires_grad for w in network.parameters())
+
+    def _is_older(self, model: Model, values: list[Any]) -> bool:
+        return all(self.networks.registry.made_at(value) <= model.stepped_at for value in values)
+
+    def _model_of(self, networks: list[nn.Module], optimizers: list[Optimizer], on_same_batch: bool) -> Model | None:
+        """The model that has one of these, or that they join as the second network of a GAN does. Else `None`."""
+        known = [*map(self._models.of_optimizer, optimizers), *map(self._models.of, networks)]
+        model, latest = next(filter(None, known), None), self.latest
+        if model is None and on_same_batch and latest and latest.stepped and latest.run.watcher:
+            has_room = len(latest.run.watcher.model.parts.optimizers) < _MOST_PARTNERS
+            return latest if has_room and self._is_older(latest, [*networks, *optimizers]) else None
+        return model
+
+    def _model_without_optimizer(self, values: list[Any]) -> Model:
+        """A model that is updated by hand takes in no network that was made after its steps."""
+        model = self._models.without_optimizer
+        return model if model and self._is_older(model, values) else self._models.new()
+
+    def _next_iteration(self) -> None:
+        registry, self._has_called_network = self.networks.registry, False
+        self._iteration_began = registry.settled = registry.clock
 
     def _end_step_if_over(self, step: OpenStep, is_training: bool) -> bool:
         """Without a loader, only a network's call shows that a step is over. False if the call is no step's."""
         if step.watch.is_in_optimizer or step.awaits_update:
             return True
         is_over = not step.has_loader and (step.did_backward or self.recording.is_full)
+        is_over |= step.did_backward and not step.watch.watcher.model.parts.optimizers  # It was updated by hand.
         if step.needs_all_ranks and not is_training and (is_over or step.set_aside):
             self._set_aside(step)
             return False
@@ -101,25 +143,50 @@ class Loop:
             step.watch.watcher.restore_bad_buffers()
         self.recording = Recording()
 
-    def calls_backward(self) -> bool:
-        """Returns whether a step had to be begun, since no call of a network was seen."""
-        is_late = self.step is None
-        if is_late:
-            self.begin_unseen_step().model.hides_forward = not self.recording.module_calls
+    def calls_backward(self, loss: Any) -> bool:
+        """Returns whether a step had to be begun, since no call of a trained network was seen."""
+        step = self.step
+        if step is None or not (step.calls_trained or step.did_backward or step.watch.is_in_optimizer):
+            optimizer, weights = self.networks.behind(loss)
+            by_hand = [] if optimizer else [network for network in self.networks.holding(weights) if network.training]
+            self._turn_to(optimizer, self.networks.note_trained(by_hand), self.batches.current is not None)
         assert self.step is not None
         self.step.did_backward = True
-        return is_late
+        if self.step is not step:
+            self.step.model.hides_forward = not self._has_called_network
+        return self.step is not step
+
+    def _turn_to(self, optimizer: Optimizer | None, networks: list[nn.Module], on_same_batch: bool) -> None:
+        """Make the open step one of the model that has this optimizer, or else these networks."""
+        step, options, optimizers = self.step, self.guard.options, [optimizer] if optimizer else []
+        if options.networks or options.optimizers or not (optimizer or networks):
+            if step is None:
+                self.begin_unseen_step()
+            return
+        networks = self.networks.trained_by(optimizer) if optimizer else networks
+        model = self._model_of(networks, optimizers, on_same_batch and self.is_unedited)
+        if step and (model is step.model or (model is None and not step.model.iteration)):
+            for network in networks:
+                step.add_network(network)
+            return
+        if step:
+            self._cancel()
+        self._begin(model or self._model_without_optimizer([*networks, *optimizers]), networks, (), optimizers)
 
     def calls_optimizer(self, optimizer: Optimizer, has_closure: bool) -> None:
-        latest = self.latest
-        if self.step is None:
-            follows_another = latest is not None and bool(latest.stepped) and optimizer not in latest.stepped
-            if not (has_closure or follows_another or not self.is_unedited):
+        latest, step = self.latest, self.step
+        follows_another = latest and latest.stepped and optimizer not in latest.stepped and not has_closure
+        if step is None and latest and follows_another and self._is_older(latest, [optimizer]):
+            self.begin_unseen_step()  # It uses the gradients of the step before.
+        is_unseen = self.step is None or (has_closure and not (self.step.called or self.step.watch.is_in_optimizer))
+        if is_unseen:  # `torch.func` makes gradients with no call that can be seen.
+            has_gradients = any(weight.grad is not None for weight in parameters_of(optimizer))
+            if self.is_unedited and not (has_closure or has_gradients):
                 return
-            self.begin_unseen_step()
+            self._turn_to(optimizer, [], on_same_batch=True)
         step = self.step
         assert step is not None
-        if step.watch.is_in_optimizer or not step.adopt(optimizer):
+        if step.watch.is_in_optimizer or not step.adopt(optimizer, self._is_temporary(optimizer)):
             return
         model = step.model
         self._models.add_optimizer(model, optimizer)
@@ -145,6 +212,7 @@ class Loop:
 
     def fetched(self, batch: Any) -> None:
         self.batches.add(batch)
+        self._next_iteration()
         self._trace_if_wanted()
 
     def begin_if_hidden(self) -> None:
@@ -154,17 +222,15 @@ class Loop:
             self.begin_unseen_step()
 
     def begin_unseen_step(self) -> OpenStep:
-        model, networks = self.latest, []
-        if model is None:
-            model, optimizer = self._models.new(), self.networks.only_optimizer()
-            networks = self.networks.trained_by(optimizer) if optimizer else []
-        return self._begin(model, networks, ())
+        return self._begin(self.latest or self._models.new(), [], ())
 
-    def _begin(self, model: Model, networks: list[nn.Module], args: Any) -> OpenStep:
+    def _begin(
+        self, model: Model, networks: list[nn.Module], args: Any, optimizers: Sequence[Optimizer] = ()
+    ) -> OpenStep:
         self._models.turn_to(model)
         if model.run.watcher is None:
             model.found.networks = list(networks)
-            model.found.optimizers = [o for network in networks for o in self.networks.optimizers_of(network)]
+            model.found.optimizers = [*optimizers] or [o for one in networks for o in self.networks.optimizers_of(one)]
         batch = self.batches.current
         known = Step(
             args if batch is None else batch, model.iteration + 1, has_output=False, is_unedited=self.is_unedited
@@ -238,7 +304,8 @@ class Loop:
                 again = replace(again, is_whole=False)
         optimizers = [update.optimizer for update in watch.result.updates]
         model.stepped = model.stepped + optimizers if watch.step.continues else optimizers
-        model.iteration = watch.step.iteration
+        self._next_iteration()
+        model.iteration, model.stepped_at = watch.step.iteration, step.began_at
         if step.has_loader and model.last_batch != self.batches.count:
             model.batches, model.last_batch = model.batches + 1, self.batches.count
         if optimizers or watch.result.fault:

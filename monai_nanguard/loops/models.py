@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import math
 import weakref
 from typing import Any
 
@@ -14,6 +15,7 @@ from monai_nanguard.guard.base import GuardState
 from monai_nanguard.guard.discovery import Found
 from monai_nanguard.guard.run import Run
 from monai_nanguard.loops.first_use import note_guarded
+from monai_nanguard.loops.registry import Registry
 
 _ANCHOR = "_guarded_run"
 
@@ -28,10 +30,15 @@ class Model:
         was_reloaded: Whether the program has written to its weights since the last update.
         batches: How many of a loader's batches it has trained on.
         last_batch: The number of the latest of them.
+        began_at: The registry's clock when it was made.
+        stepped_at: That clock at the start of its latest step. It is infinite before the first.
+        late_optimizer: The latest optimizer of bare tensors that was made while it trained.
     """
 
-    def __init__(self, guard: GuardState) -> None:
-        self.found = found = Found()
+    def __init__(self, guard: GuardState, registry: Registry) -> None:
+        self.found = found = Found(nearby=registry.untrained_modules)
+        self.began_at, self.stepped_at = registry.clock, math.inf
+        self.late_optimizer: Optimizer | None = None
         self.run = Run(guard, lambda: found)
         self.counters = guard.counters
         self.iteration = self.batches = self.last_batch = 0
@@ -43,6 +50,12 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         """An optimizer that pickles all its attributes gets an empty tuple."""
         return tuple, ()
+
+    def release(self) -> None:
+        """Let go of the networks, the optimizers and the snapshots. A later step of this model finds them again."""
+        self.run.release()
+        self.found.networks, self.found.optimizers = [], []
+        self.stepped, self._weights, self.late_optimizer = [], [], None
 
     def note_weights(self) -> None:
         """Once the model trains, one weight is enough to show that all have been moved or loaded."""
@@ -75,8 +88,9 @@ class Models:
         without_optimizer: The newest model until it meets its optimizer. New networks join it.
     """
 
-    def __init__(self, guard: GuardState) -> None:
-        self._guard = guard
+    def __init__(self, guard: GuardState, registry: Registry) -> None:
+        self._guard, self._registry = guard, registry
+        self._active: weakref.WeakSet[Model] = weakref.WeakSet()
         self._by_network: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Model]] = weakref.WeakKeyDictionary()
         self._all: weakref.WeakSet[Model] = weakref.WeakSet()
         self._latest: weakref.ref[Model] | None = None
@@ -87,18 +101,28 @@ class Models:
         return self._latest() if self._latest else None
 
     def of(self, network: nn.Module) -> Model | None:
-        return self._by_network.get(network, lambda: None)()
+        model = self._by_network.get(network, lambda: None)()
+        return model if model in self._all else None
+
+    def of_optimizer(self, optimizer: Optimizer) -> Model | None:
+        model = vars(optimizer).get(_ANCHOR)
+        return model if isinstance(model, Model) and model in self._all else None
 
     def new(self) -> Model:
-        if self._all:
-            gc.collect()  # A model that the program has dropped must leave the device before the next one trains.
-        model = self.without_optimizer = Model(self._guard)
+        """A model that the program has dropped must leave the device before the next one trains."""
+        for alone in [model for model in self._active if model.run.watcher is None or model.run.is_alone]:
+            alone.release()
+            self._active.remove(alone)
+        if self._active:  # Ranks must keep the same snapshots, and the others may not have this new model.
+            gc.collect()
+        model = self.without_optimizer = Model(self._guard, self._registry)
         self._all.add(model)
         note_guarded()
         return model
 
     def turn_to(self, model: Model) -> None:
         """The guard's counters are those of the model that trains, unless the program has just loaded some."""
+        self._active.add(model)
         if self.latest is not model:
             self._latest = weakref.ref(model)
             if not self._guard.resumed:
@@ -114,13 +138,13 @@ class Models:
 
     def drop(self, model: Model) -> None:
         """The next step of its networks starts a new run."""
-        for network in [network for network, known in self._by_network.items() if known() is model]:
-            del self._by_network[network]
         for optimizer in model.run.watcher.model.parts.optimizers if model.run.watcher else ():
             vars(optimizer).pop(_ANCHOR, None)
         self._all.discard(model)
+        self._active.discard(model)
         self._latest = self.without_optimizer = None
         model.run.close()
+        model.release()
 
     def close(self) -> None:
         for model in list(self._all):

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import gc
-import time
 import weakref
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from monai_nanguard.explain.start_state import parameters_of
-from monai_nanguard.guard.model_state import outermost
-from monai_nanguard.guard.options import hookable
-
-_SEARCH_SECONDS, _SEARCH_SHARE = 5.0, 0.01  # A loop may make a new module in every step.
+from monai_nanguard.loops.registry import Registry
+from monai_nanguard.tensors.nests import tensors_in
 
 
 @dataclass
@@ -26,8 +22,8 @@ class Network:
 
     Attributes:
         root: The outermost module that holds it.
-        is_trained: Whether an optimizer has some of its weights.
-        was_searched: Whether the process has been searched for both.
+        is_trained: Whether an optimizer, or the loop by hand, updates some of its weights.
+        was_searched: Whether both have been looked up. That waits until it is called with gradients.
     """
 
     root: weakref.ref[nn.Module]
@@ -40,10 +36,8 @@ class Networks:
     """Holds no module and no optimizer alive."""
 
     def __init__(self) -> None:
+        self.registry = Registry()
         self._known: weakref.WeakKeyDictionary[nn.Module, Network | None] = weakref.WeakKeyDictionary()
-        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._accelerate: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
-        self._started, self._spent = time.monotonic(), 0.0
 
     def of(self, module: nn.Module) -> Network | None:
         """`None` for a module that holds no state, as most losses do."""
@@ -60,64 +54,82 @@ class Networks:
             return self.of(module)
         if network and not network.was_searched and torch.is_grad_enabled():
             network.was_searched = True
-            if weights := {id(weight) for weight in module.parameters() if weight.requires_grad}:
-                self._search(weights, module)
+            if any(weight.requires_grad for weight in module.parameters()):
+                self.registry.meet(module)
+                self._known[module] = self._note(self._root_of(module))
         return self._known[module]
 
+    def _root_of(self, module: nn.Module) -> nn.Module:
+        registry = self.registry
+        roots = registry.outermost(module)
+        if roots == [module] and type(module) is nn.Sequential and registry.made_at(module) > registry.settled:
+            # A slice, as in `encoder[:4](image)`, is a new module in each step. Its layers have a lasting home.
+            weights = set(map(id, module.parameters()))
+            homes = (home for layer in module if _has_weights(layer) for home in registry.outermost(layer))
+            roots = [home for home in homes if weights <= set(map(id, home.parameters()))] or roots
+        return max(roots, key=lambda root: (sum(1 for _ in root.parameters()), -registry.made_at(root)))
+
+    def _note(self, root: nn.Module, is_trained: bool = False) -> Network:
+        is_trained = is_trained or bool(self.optimizers_of(root))
+        network = Network(weakref.ref(root), next(root.buffers(), None) is not None, is_trained, was_searched=True)
+        for part in root.modules():
+            if type(part).__hash__ is not None and (part is root or _has_weights(part)):
+                self._known[part] = network
+        return network
+
+    def holding(self, weights: Iterable[Tensor]) -> list[nn.Module]:
+        """The networks that hold these weights."""
+        weights = list(weights)
+        self.registry.meet_weights(weight for weight in weights if isinstance(weight, nn.Parameter))
+        modules = dict.fromkeys(module for w in weights if (module := self.registry.module_of(w)) is not None)
+        roots: list[nn.Module] = []
+        covered: set[int] = set()
+        for module in (module for module in modules if id(module) not in covered):
+            roots.append(self._root_of(module))
+            covered.update(map(id, roots[-1].modules()))
+        return roots
+
     def trained_by(self, optimizer: Optimizer) -> list[nn.Module]:
-        """The networks whose weights it has."""
-        self._optimizers.add(optimizer)
-        return self._search(set(map(id, parameters_of(optimizer))))
+        self.registry.meet(optimizer)
+        return self.note_trained(self.holding(parameters_of(optimizer)))
+
+    def note_trained(self, networks: list[nn.Module]) -> list[nn.Module]:
+        for network in networks:
+            self._note(network, is_trained=True)
+        return networks
 
     def optimizers_of(self, network: nn.Module) -> list[Optimizer]:
-        """Of two that share a weight only one is given. If it is the wrong one, the other takes over at its step."""
-        free, found = set(map(id, network.parameters())), []
-        for optimizer in self._optimizers:
-            if not free.isdisjoint(own := set(map(id, parameters_of(optimizer)))):
-                found.append(optimizer)
-                free -= own
-        return found
+        """Of two that share a weight only the newer is given. If it is the wrong one, the other takes over later."""
+        return self.registry.optimizers_of(network.parameters())
+
+    def behind(self, loss: Any) -> tuple[Optimizer | None, list[Tensor]]:
+        """The optimizer that will use the gradients of a loss. If there is none, the tensors that get them."""
+        weights: list[Tensor] = []
+        self.registry.meet_weights(())
+        for weight in _leaves_of(loss):
+            if found := self.registry.optimizers_of([weight]):
+                return found[0], []
+            weights.append(weight)
+        self.registry.meet_weights(weights)
+        return next(iter(self.registry.optimizers_of(weights)), None), weights
 
     def ends_window(self, optimizers: list[Optimizer]) -> bool | None:
         """Whether the latest step ended their accumulation window, if Accelerate knows."""
-        states = (self._accelerate.get(optimizer) for optimizer in optimizers)
+        states = map(self.registry.accelerate_state, optimizers)
         return next((bool(state.sync_gradients) for state in states if state and state.num_steps > 1), None)
 
-    def only_optimizer(self) -> Optimizer | None:
-        """The process's optimizer, if it has exactly one."""
-        self._search(set())
-        return next(iter(self._optimizers)) if len(self._optimizers) == 1 else None
 
-    def _search(self, weights: set[int], inside: nn.Module | None = None) -> list[nn.Module]:
-        start = time.monotonic()
-        has_time = self._spent <= _SEARCH_SECONDS + _SEARCH_SHARE * (start - self._started)
-        alive: list[Any] = gc.get_objects() if has_time else []
-        alive += self._known  # After `gc.freeze()` the collector lists none of the older objects.
-        kinds = {kind for kind in set(map(type, alive)) if issubclass(kind, nn.Module | Optimizer)}
-        alive = list({id(value): value for value in alive if type(value) in kinds}.values())
-        optimizers = (value for value in alive if isinstance(value, Optimizer) and "param_groups" in vars(value))
-        self._optimizers.update(optimizer for optimizer in optimizers if hookable(optimizer) is optimizer)
-        for wrapper in (value for value in alive if "gradient_state" in vars(value)):
-            if (inner := hookable(wrapper)) is not None:
-                self._accelerate[inner] = vars(wrapper)["gradient_state"]
-        modules = [value for value in alive if isinstance(value, nn.Module) and _is_built(value)]
-        holders = [m for m in modules if not weights.isdisjoint(map(id, m.parameters()))] if weights else []
-        roots = outermost([m for m in holders if inside is None or any(part is inside for part in m.modules())])
-        roots = roots if inside is None else roots[:1]
-        optimized = set(map(id, chain.from_iterable(map(parameters_of, self._optimizers))))
-        for root in roots:
-            is_trained = not optimized.isdisjoint(map(id, root.parameters()))
-            has_buffers = next(root.buffers(), None) is not None
-            for part in root.modules():
-                if type(part).__hash__ is not None and (part is root or next(part.parameters(), None) is not None):
-                    self._known[part] = Network(weakref.ref(root), has_buffers, is_trained, was_searched=True)
-        self._spent += time.monotonic() - start if has_time else 0
-        return roots
+def _has_weights(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
 
 
-def _is_built(module: nn.Module) -> bool:
-    try:
-        next(module.parameters(), None)
-    except Exception:  # Its constructor is still running, or it only poses as a module.
-        return False
-    return type(module).__hash__ is not None
+def _leaves_of(loss: Any) -> Iterator[Tensor]:
+    """The tensors that a backward pass gives gradients to, the nearest first."""
+    nodes = [tensor.grad_fn for tensor in tensors_in(loss) if tensor.grad_fn is not None]
+    seen = set(nodes)
+    for node in nodes:
+        if isinstance(leaf := getattr(node, "variable", None), Tensor):
+            yield leaf
+        for earlier in (earlier for earlier, _ in node.next_functions if earlier is not None and earlier not in seen):
+            seen.add(earlier)
+            nodes.append(earlier)

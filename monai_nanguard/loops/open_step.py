@@ -14,7 +14,6 @@ from monai_nanguard.loops.models import Model, Models
 from monai_nanguard.loops.networks import Networks
 from monai_nanguard.loops.recording import Recording
 
-_MOST_OPTIMIZERS = 8
 _SHORTEST_FOLD = 20  # Meta-learning reloads its weights and makes a new optimizer every few steps.
 
 
@@ -26,6 +25,7 @@ class OpenStep:
     """Watches from when it is made.
 
     Attributes:
+        began_at: The registry's clock when it began.
         called: The networks that it has called.
         source: The id of the iterator that gave its batch, if one did.
         calls_trained: Whether it has called a network that an optimizer trains.
@@ -38,6 +38,7 @@ class OpenStep:
 
     def __init__(self, model: Model, known: Step, models: Models, networks: Networks) -> None:
         self.model, self._models, self._networks = model, models, networks
+        self.began_at = networks.registry.clock
         model.catch_up()
         self.watch = model.run.begin_step(known)
         self._watching = self.watch.watching()
@@ -76,22 +77,28 @@ class OpenStep:
             watcher.add_network(network, [] if watcher.options.optimizers else self._networks.optimizers_of(network))
             self.model.note_weights()
 
-    def adopt(self, optimizer: Optimizer) -> bool:
-        """An optimizer of the step's own, as for adversarial noise, has plain tensors and is left alone."""
+    def adopt(self, optimizer: Optimizer, is_temporary: bool) -> bool:
+        """Guard an optimizer that is about to step. Returns False if it is left alone.
+
+        That is one which the iteration has made for bare tensors of its own, as for adversarial noise.
+        """
         state, model = self.watch.watcher.model, self.model
         if optimizer in state.parts.optimizers:
             return True
         has_own_weights = state.is_stepped_by(optimizer)
-        if not has_own_weights and (
-            self.watch.watcher.options.optimizers or len(state.parts.optimizers) >= _MOST_OPTIMIZERS
-        ):
+        if not has_own_weights and self.watch.watcher.options.optimizers:
             return False
         has_weights = any(isinstance(weight, nn.Parameter) for weight in parameters_of(optimizer))
-        if not has_weights and (state.parts.optimizers or self.called):
+        if is_temporary and not has_weights and (state.parts.optimizers or self.called):
             return False
         self.starts_fold |= has_own_weights and model.was_reloaded and model.iteration >= _SHORTEST_FOLD
-        for network in self._networks.trained_by(optimizer):
+        networks = self._networks.trained_by(optimizer)
+        for network in networks:
             self.add_network(network)
+        if not networks and self._networks.registry.made_at(optimizer) > model.began_at:
+            # A program may make one for each case, beside a network that stays.
+            state.parts.optimizers = [other for other in state.parts.optimizers if other is not model.late_optimizer]
+            model.late_optimizer = optimizer
         if optimizer not in state.parts.optimizers:
             state.add_optimizer(optimizer, [*model.stepped, *(update.optimizer for update in self.watch.updates)])
         return True
@@ -107,6 +114,7 @@ class OpenStep:
     def cancel(self) -> None:
         with suppress(_Cancelled):
             self._watching.__exit__(_Cancelled, _Cancelled(), None)
+        self.watch.release()
 
     def how_to_survive(self) -> str:
         """Advice for an exception that ends an unedited script."""

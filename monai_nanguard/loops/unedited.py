@@ -149,6 +149,7 @@ class _ProgramHooks(LoopHooks):
     def _hears(self) -> bool:
         if os.getpid() != self._process:  # A fork: a loader's worker, or a rank that trains on its own.
             self._process, self.loop = os.getpid(), Loop(self._guard, is_unedited=True)
+            self.loop.networks.registry.listen(self._undo)
             self._predictions.discard()
             if get_worker_info() is not None:
                 run_all(self._undo)

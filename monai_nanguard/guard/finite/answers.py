@@ -19,6 +19,7 @@ from monai_nanguard.guard.detectors.updates import LARGE_UPDATE
 from monai_nanguard.guard.distributed import Votes, own_rank, world_size
 from monai_nanguard.guard.finite import wording
 from monai_nanguard.guard.finite.follower import Follower, Trouble
+from monai_nanguard.guard.finite.memory import Memory
 from monai_nanguard.guard.finite.meter import Meter
 from monai_nanguard.guard.snapshot import Snapshot
 from monai_nanguard.guard.snapshots import Snapshots
@@ -68,6 +69,13 @@ class Answers:
             follower.resume(guard.loaded_finite)
         guard.finite, guard.loaded_finite = follower.memory, None
         return follower.begin_step(iteration, batch)
+
+    @property
+    def memory(self) -> Memory:
+        return self._follower.memory
+
+    def resume(self, memory: Memory) -> None:
+        self._follower.resume(memory)
 
     def start_afresh(self) -> None:
         self._follower.start_afresh()
