@@ -200,6 +200,14 @@ def switch_off_autocast(undo: list[Undo], region: Any) -> None:
         set_until(undo, region, "_enabled", False)
 
 
+@_needed_for("the size of a loss that the loop divides", lambda node: 1.0)
+def divisor_of(node: Any) -> float:
+    """The plain number by which this autograd node divides, or 1."""
+    other = node._saved_other if node.name() == "DivBackward0" else None
+    is_number = isinstance(other, Tensor) and other.is_cpu and not (other.ndim or other.requires_grad)
+    return float(other) if is_number or isinstance(other, int | float) else 1.0  # type: ignore[arg-type]
+
+
 # Replays
 
 _ORIGINS = "origins in the backward pass"

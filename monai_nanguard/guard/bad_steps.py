@@ -50,9 +50,11 @@ def bad_step_of(ranks: list[Gathered]) -> policy.BadStep:
     )
 
 
-def go_back(ranks: list[Gathered], snapshots: Snapshots, finite: Answers | None) -> Snapshot:
+def go_back(ranks: list[Gathered], snapshots: Snapshots, finite: Answers | None, before: policy.Counters) -> Snapshot:
     """Restore the same snapshot on every rank. That after a divergence is from before it began."""
     ways = [rank.way_back for rank in ranks if rank.way_back]
     has_diverged = any(rank.report.incident.cause == "divergence" for rank in ranks)
-    snapshot = finite.go_back(ways) if finite and ways and (has_diverged or finite.follows_large_update) else None
+    snapshot = (
+        finite.go_back(ways, before) if finite and ways and (has_diverged or finite.follows_large_update) else None
+    )
     return snapshot or snapshots.restore(skip_newest=any(rank.newest_is_suspect for rank in ranks))

@@ -31,6 +31,9 @@ class GuardState:
         finite: What the latest run remembers for noticing finite faults.
         loaded_finite: What `load_state_dict` gave for that, until a step takes it.
         states_saved: How many `before_<iteration>.pt` have been written.
+        is_unedited: Whether the program does not know of the guard.
+        trained_models: The identities of up to two models that have had a good update.
+        last_stop: What a plain loop's model was like when the guard last gave up on it.
     """
 
     options: Options
@@ -42,6 +45,9 @@ class GuardState:
     finite: Memory | None = None
     loaded_finite: Memory | None = None
     states_saved: int = 0
+    is_unedited: bool = False
+    trained_models: set[int] = dataclasses.field(default_factory=set)
+    last_stop: object = None
 
     def state_dict(self) -> dict[str, Any]:
         counts = {"incident_count": self.log.incident_count, "actions": dict(self.log.counts)}

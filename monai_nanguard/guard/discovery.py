@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
 import itertools
@@ -101,9 +102,10 @@ def discover_in_frame(frame: FrameType, opaque: tuple[type, ...] = ()) -> Found:
 def variables_of(frame: FrameType) -> list[Any]:
     """The values of a frame's local variables, and of the global ones that its code names."""
     code = frame.f_code
-    values = [frame.f_globals[name] for name in code.co_names if name in frame.f_globals]
+    names = _globals_in(code)
+    values = [frame.f_globals[name] for name in sorted(names) if name in frame.f_globals]
     # Before Python 3.13 this fills the dictionary that `locals()` returns, which would keep the tensors alive.
-    if code.co_flags & inspect.CO_OPTIMIZED and {"locals", "vars"}.isdisjoint(code.co_names):
+    if code.co_flags & inspect.CO_OPTIMIZED and "locals" not in names:
         table = frame.f_locals
         values += table.values()
         if type(table) is dict:
@@ -114,6 +116,14 @@ def variables_of(frame: FrameType) -> list[Any]:
 def _names_in(code: CodeType) -> frozenset[str]:
     nested = (_names_in(const) for const in code.co_consts if isinstance(const, CodeType))
     return frozenset((*code.co_names, *(const for const in code.co_consts if isinstance(const, str)))).union(*nested)
+
+
+@functools.lru_cache(maxsize=1024)
+def _globals_in(code: CodeType) -> frozenset[str]:
+    """The global variables that the code reads. `co_names` also has attributes, such as `step` in `optimizer.step`."""
+    nested = (_globals_in(const) for const in code.co_consts if isinstance(const, CodeType))
+    read = (one.argval for one in dis.get_instructions(code) if one.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    return frozenset(read).union(*nested)
 
 
 def _is_library(module_name: object) -> bool:
@@ -210,7 +220,8 @@ class _Search:
             with suppress(ValueError):  # Not assigned yet.
                 used.append(cell.cell_contents)
         if not library:
-            used += [function.__globals__[name] for name in sorted(names) if name in function.__globals__]
+            table = function.__globals__
+            used += [table[name] for name in sorted(_globals_in(function.__code__)) if name in table]
         return [(item, names) for item in used]
 
 

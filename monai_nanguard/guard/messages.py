@@ -13,6 +13,7 @@ from monai_nanguard.guard.policy import Counters
 from monai_nanguard.incidents.records import Incident
 from monai_nanguard.logs import logger
 
+HELD = "The program goes on, and this model gets no more updates."
 UPDATE_STAYS = "An update was made before the fault showed. It is finite and stays; the rest of the step was undone."
 
 
@@ -74,10 +75,9 @@ def incident_of_bad_scores(iteration: int, epoch: int, rank: int) -> Incident:
     return Incident(iteration, epoch, rank, "stopped", False, "unknown", evidence=evidence, advice=advice)
 
 
-def of_rollback(iteration: int, counters: Counters | None) -> str:
-    """`counters` are given if the learning rate was lowered."""
-    if counters is None:
-        return f"Went back to the state after iteration {iteration}, at the same learning rate."
+def of_rollback(iteration: int, counters: Counters, before: Counters) -> str:
+    if (counters.lr_factor, counters.lr_cap) == (before.lr_factor, before.lr_cap):
+        return f"Went back to the state after iteration {iteration}; the learning rate stays."
     cap = "" if counters.lr_cap is None else f", and capped at {counters.lr_cap:.3g}"
     rate = f"the learning rate is now multiplied by {counters.lr_factor:g}{cap}"
     return f"Went back to the state after iteration {iteration}; {rate}."

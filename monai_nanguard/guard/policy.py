@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from monai_nanguard.guard.options import MAX_CONSECUTIVE, Options
 
 _SNAPSHOTS_TO_REFILL = 10
-_LONGEST_PASS, _PASS_WITHOUT_LOADER = 1000, 100
+LONGEST_PASS, _PASS_WITHOUT_LOADER = 1000, 100
 _NO_CHANCE = 1e-6
 
 
@@ -109,7 +109,7 @@ def _in_a_row(counters: Counters) -> str:
 
 def _is_hopeless(options: Options, counters: Counters, progress: Progress) -> bool:
     """Whether a whole pass over the data had no good step, and that was no bad luck."""
-    length = min(progress.pass_length or _PASS_WITHOUT_LOADER, _LONGEST_PASS)
+    length = min(progress.pass_length or _PASS_WITHOUT_LOADER, LONGEST_PASS)
     if MAX_CONSECUTIVE < options.max_consecutive > counters.consecutive:  # The user has asked for more patience.
         return False
     if not progress.good_steps:
@@ -117,7 +117,7 @@ def _is_hopeless(options: Options, counters: Counters, progress: Progress) -> bo
     # Where the passes are short or most batches are bad, the next shuffle or crop may well give good steps again.
     earlier = max(progress.bad_steps - counters.consecutive, 0)
     by_chance = math.log(_NO_CHANCE) / math.log((earlier + 1) / (earlier + progress.good_steps + 2))
-    return counters.consecutive_data >= min(max(length, by_chance), _LONGEST_PASS)
+    return counters.consecutive_data >= min(max(length, by_chance), LONGEST_PASS)
 
 
 def after_harm(options: Options, counters: Counters, trouble: str) -> Decision:

@@ -22,9 +22,10 @@ from monai_nanguard.guard.distributed import Votes, own_rank, world_size
 from monai_nanguard.guard.finite.answers import Answers
 from monai_nanguard.guard.finite.memory import Memory
 from monai_nanguard.guard.loaded_weights import LoadedWeights
+from monai_nanguard.guard.signal_handlers import SignalHandlers
 from monai_nanguard.guard.snapshots import Snapshots
 from monai_nanguard.guard.step import Extras, Step, StepWatch
-from monai_nanguard.guard.stopping import Stopping
+from monai_nanguard.guard.stopping import Stopping, fingerprint_of, identity_of
 from monai_nanguard.guard.watcher import Watcher
 from monai_nanguard.incidents.recorder import Recorder
 from monai_nanguard.incidents.records import Incident
@@ -43,6 +44,7 @@ class Run:
 
     Args:
         search: Finds what the step works with.
+        is_plain_loop: Whether only an exception can end the loop.
 
     Attributes:
         watch: The step that is being watched now.
@@ -50,7 +52,7 @@ class Run:
         void_validation: The incident of the latest void validation.
     """
 
-    def __init__(self, guard: GuardState, search: Callable[[], Found]) -> None:
+    def __init__(self, guard: GuardState, search: Callable[[], Found], is_plain_loop: bool = False) -> None:
         self.guard, self._search = guard, search
         if not guard.resumed:
             guard.counters = policy.Counters()
@@ -59,7 +61,8 @@ class Run:
         self.watcher: Watcher | None = None
         self.watch: StepWatch | None = None
         self.action: str | None = None
-        self._stopping = Stopping(guard, self.recorder)
+        self._stopping = Stopping(guard, self.recorder, is_plain_loop)
+        self._signals = SignalHandlers()
         self._explainer = Explainer(guard.log, guard.options.save_batch, guard.options.save_state)
         self._snapshots: Snapshots
         self._loaded: LoadedWeights
@@ -87,6 +90,16 @@ class Run:
     def is_finite(self) -> bool:
         """False if it stopped with no finite state left."""
         return self._stopping.is_finite
+
+    @property
+    def is_held(self) -> bool:
+        """Whether the guard has given up on this model alone, and holds back all its updates."""
+        return self._stopping.is_held
+
+    @property
+    def raises(self) -> bool:
+        """Whether an engine or a trainer raises the stop, once its last handlers are done."""
+        return self.guard.options.raises and not self._stopping.spares_program
 
     @property
     def is_alone(self) -> bool:
@@ -146,6 +159,9 @@ class Run:
         self._snapshots.take_first(step.iteration - 1, self._trend)
         if not self.recorder.tally.steps:
             watcher.copies.search()
+            self._stopping.is_repeat = self.guard.last_stop is not None and self.guard.last_stop == fingerprint_of(
+                watcher.model
+            )
         self._explainer.before_step(watcher.model.parts)
         number = self.recorder.tally.steps + 1
         extras = Extras(
@@ -157,7 +173,8 @@ class Run:
             meter=meter,
         )
         watch = StepWatch(watcher, step, extras)
-        watch.must_veto = self._stop_request is not None
+        watch.must_veto = self._stop_request is not None or self.is_held
+        self._signals.install(self._make_finite)
         return watch
 
     def _start_history(self, is_whole: bool) -> None:
@@ -167,6 +184,9 @@ class Run:
             self.guard.counters = policy.Counters()
         self._history_began, self._trend = steps, Trend()
         self._snapshots.forget()
+        if self.is_held:
+            self._stopping.error, self._stopping.is_held, self._stopping.is_repeat = None, False, False
+            self.guard.counters, self.guard.stopped = policy.Counters(), False
         if self._finite:
             self._finite.start_afresh()
 
@@ -176,7 +196,26 @@ class Run:
             self.watcher.put_back_bad_buffers()
             self._snapshots.restore_non_finite_extras()
 
+    def _make_finite(self) -> None:
+        """In the middle of a step, before a signal handler of the program's saves a checkpoint."""
+        if watcher := self.watcher:
+            watcher.restore_bad_buffers()
+            self._snapshots.restore_non_finite_extras()
+            if self._snapshots.newest and not is_usable(watcher.model):
+                self._snapshots.newest.restore()
+
+    def cancel_step(self) -> None:
+        """What began as a step has turned out to be none."""
+        self._signals.remove()
+
     def end_step(self, watch: StepWatch, again: Again | NoReplay) -> None:
+        self._signals.waits = True  # A replay or a rollback leaves the state half changed for a moment.
+        try:
+            self._end_step(watch, again)
+        finally:
+            self._signals.remove()
+
+    def _end_step(self, watch: StepWatch, again: Again | NoReplay) -> None:
         result = watch.result
         if watch.outputs.other_bad_losses and not result.is_bad and not self._warned_of_second_loss:
             self._warned_of_second_loss = True
@@ -215,12 +254,15 @@ class Run:
         self._has_reached_optimizer |= result.reached_optimizer
         scale = None if result.is_bad else measures.loss_scale  # A bad step's has been undone.
         self.recorder.add_point(result.iteration, measures.loss, measures.grad_norm, scale)
+        if self.is_held:
+            tally.bad_steps += 1
+            return "skipped"
         if result.ended_window:
             tally.windows += 1
             tally.dropped_windows += result.is_bad or result.has(Outcome.DROPPED)
         finite, meter = self._finite, watch.meter if watch else None
         if finite and meter and result.is_spike:
-            return finite.skip(meter, result, self._trend)
+            return finite.skip(meter, result, self._trend, self._pass_length())
         if result.is_bad:
             return self._after_bad_step(result, again)
         self._after_good_step(result, again)
@@ -243,6 +285,8 @@ class Run:
             self.recorder.record(with_action(incident, "repaired", self.recorder.id), guard.log)
         elif result.traits:
             count_traits(tally, "overflow" if overflowed else "good", result.traits.names())
+        if result.update_applied and guard.is_unedited and len(guard.trained_models) < 2 and self.watcher:
+            guard.trained_models.add(identity_of(self.watcher.model))
         tally.overflows += overflowed
         if not overflowed:
             guard.counters = policy.after_good_step(guard.counters)
@@ -280,11 +324,13 @@ class Run:
         bad_step, has_snapshot = bad_step_of(ranks), all(rank.has_snapshot for rank in ranks)
         progress = policy.Progress(tally.steps - tally.bad_steps, tally.bad_steps, ranks[0].pass_length)
         decision = policy.after_bad_step(guard.options, guard.counters, bad_step, has_snapshot, progress)
-        guard.counters, snapshot = decision.counters, None
+        if decision.action == "stopped" and self._stopping.is_repeat and not (decision.restore or bad_step.ruined):
+            decision = replace(decision, action="skipped")  # The guard gives up once, and good batches may yet come.
+        before, guard.counters, snapshot = guard.counters, decision.counters, None
         if decision.action == "repaired":
             snapshot = self._snapshots.repair()
         elif decision.restore:
-            snapshot = go_back(ranks, self._snapshots, self._finite)
+            snapshot = go_back(ranks, self._snapshots, self._finite, before)
         if snapshot:
             self._trend = deepcopy(snapshot.trend)
             tally.rollbacks += decision.action == "rolled_back"
@@ -295,7 +341,7 @@ class Run:
             return "stopped"
         action, outcome = decision.action, messages.of_put_back(put_back)
         if snapshot:
-            outcome = messages.of_rollback(snapshot.iteration, guard.counters if action == "rolled_back" else None)
+            outcome = messages.of_rollback(snapshot.iteration, guard.counters, before)
         elif result.update_applied:
             guard.log.counts["partly_undone"] = guard.log.counts.get("partly_undone", 0) + 1
             action, outcome = "repaired", " ".join(filter(None, (messages.UPDATE_STAYS, outcome)))
@@ -337,6 +383,7 @@ class Run:
 
     def recover(self, step: Step, error: BaseException) -> None:
         """Leave a finite state behind an exception that ends the step, since a handler may save a checkpoint."""
+        self._signals.remove()
         if self.watcher is None or self.stop:
             return
         self.recorder.tally.died_of = in_short(error) if isinstance(error, Exception) else None
@@ -373,6 +420,12 @@ class Run:
         else:
             self._stop_request = reason, incident
 
+    def save_after_error(self, iteration: int) -> None:
+        """An exception that is no fault of a step ends the program, which must not lose what it has learned."""
+        tally = self.recorder.tally
+        if tally.steps > tally.bad_steps and not self.stop:
+            self._stopping.save_after_error(iteration)
+
     def count_score(self, is_finite: bool) -> None:
         """Note a validation score by which the program chooses its best model."""
         self._finite_scores += is_finite
@@ -398,6 +451,7 @@ class Run:
         self._earlier, self._pass_length = (self.guard.counters, ()), lambda: None
 
     def close(self) -> None:
+        self._signals.remove()
         if self.watcher:
             self.watcher.close()
         self.recorder.close()

@@ -42,6 +42,7 @@ class Step:
         is_unedited: Whether the loop does not know of the guard, so that its lines go on after a bad step.
         continues: Whether it is a further part of the last step, with another optimizer.
         pass_length: Gives the steps in one pass over the training data, or `None` if there is no loader.
+        on_veto: Is called when an update has been held back.
         repeats_batch: Whether the last step was bad, and worked on the same batch of the loader.
     """
 
@@ -55,6 +56,7 @@ class Step:
     is_unedited: bool = False
     continues: bool = False
     pass_length: Callable[[], float | None] = lambda: None
+    on_veto: Callable[[], None] = lambda: None
     repeats_batch: bool = False
 
 
@@ -133,6 +135,7 @@ class StepWatch(Findings):
         """The hooks refer back to this object, which would keep the networks and the losses on their device."""
         for name in ("_hooks", "_scalers", "losses"):
             vars(self).pop(name, None)
+        self.step = replace(self.step, on_veto=Step.on_veto) if not self.step.has_output else self.step
 
     def observe(self, output: Any) -> None:
         """Check an output of the step. Call this before something such as postprocessing can hide a NaN in it."""
@@ -215,7 +218,7 @@ class StepWatch(Findings):
         had_window, lost_micro_batch = self.watcher.accumulation.close(optimizer)
         self.ended_window |= had_window
         if self.is_vetoed:
-            return Update(optimizer, Outcome.VETOED)
+            return self._veto(optimizer)
         self.observe(self.step.peek())
         if self._options.output_transform is None and loss is not None:
             self.observe({"loss": loss})
@@ -236,14 +239,21 @@ class StepWatch(Findings):
         self.is_vetoed = agreed.bad
         if agreed.raised:
             raise _RaisedElsewhere
-        if agreed.bad or agreed.lost_micro_batch or agreed.overflow:
+        if agreed.bad:
+            return self._veto(optimizer)
+        if agreed.lost_micro_batch or agreed.overflow:
             is_dropped = agreed.lost_micro_batch or not overflow
-            return Update(
-                optimizer, Outcome.VETOED if agreed.bad else Outcome.DROPPED if is_dropped else Outcome.OVERFLOW
-            )
+            return Update(optimizer, Outcome.DROPPED if is_dropped else Outcome.OVERFLOW)
         norm = gradients.norm()
         if self.meter:
             self.meter.before_update()
         if self._options.max_grad_norm is not None:
             gradients.clip(self._options.max_grad_norm)
         return Update(optimizer, Outcome.REPAIRED if repaired else Outcome.UPDATED, norm)
+
+    def _veto(self, optimizer: Optimizer) -> Update:
+        if not self.step.has_output:
+            self.read()
+            self.losses = [loss.clone() for loss in self.losses]  # `on_veto` may write to them.
+            self.step.on_veto()
+        return Update(optimizer, Outcome.VETOED)

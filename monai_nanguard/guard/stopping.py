@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
+from monai_nanguard import torch_compat
 from monai_nanguard.errors import TrainingStopped
 from monai_nanguard.explain.exceptions import in_short
 from monai_nanguard.explain.explainer import with_action
@@ -14,11 +17,38 @@ from monai_nanguard.guard.base import GuardState
 from monai_nanguard.guard.checkpoint import checkpoint_of
 from monai_nanguard.guard.detectors.state import is_usable
 from monai_nanguard.guard.distributed import own_rank
+from monai_nanguard.guard.model_state import ModelState
 from monai_nanguard.guard.snapshot import Snapshot
 from monai_nanguard.guard.snapshots import Snapshots
 from monai_nanguard.guard.watcher import Watcher
 from monai_nanguard.incidents.recorder import Recorder, now
 from monai_nanguard.incidents.records import Incident
+from monai_nanguard.logs import logger, printable
+
+_numbers = itertools.count()
+_identities: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+
+
+def identity_of(model: ModelState) -> int:
+    """A number that stays with a network through all its runs, and that no later network gets."""
+    owner = _owner(model)
+    return -1 if owner is None else _identities.setdefault(owner, next(_numbers))
+
+
+def forget_identity(model: ModelState) -> None:
+    """The program has begun another model in the same network."""
+    if (owner := _owner(model)) is not None:
+        _identities.pop(owner, None)
+
+
+def _owner(model: ModelState) -> Any:
+    return next((one for one in (*model.trained, *model.parts.optimizers) if type(one).__hash__ is not None), None)
+
+
+def fingerprint_of(model: ModelState) -> object:
+    """It changes when the program loads weights, sets another rate or makes another optimizer."""
+    optimizers = list(map(id, model.parts.optimizers))
+    return identity_of(model), optimizers, torch_compat.versions_of(model.weights), model.learning_rates()
 
 
 class Stopping:
@@ -27,17 +57,28 @@ class Stopping:
     Attributes:
         error: Why the run stopped, if it did.
         is_finite: False if no finite state is left.
+        is_repeat: Whether the program has caught a stop of this model, and gone on with nothing changed.
+        is_held: Whether the program goes on, while the model stays as it is.
         is_alone: Whether no other rank hears of the stop, so that this one must write `last_good.pt`.
         watcher: That of the run, once it has met its networks.
         snapshots: Those of that watcher's networks.
     """
 
-    def __init__(self, guard: GuardState, recorder: Recorder) -> None:
-        self._guard, self._recorder = guard, recorder
+    def __init__(self, guard: GuardState, recorder: Recorder, is_plain_loop: bool) -> None:
+        self._guard, self._recorder, self._is_plain_loop = guard, recorder, is_plain_loop
+        self.is_repeat = False
         self.error: TrainingStopped | None = None
-        self.is_finite, self.is_alone = True, False
+        self.is_finite, self.is_alone, self.is_held = True, False, False
         self.watcher: Watcher | None = None
         self.snapshots: Snapshots | None = None
+
+    @property
+    def spares_program(self) -> bool:
+        """Whether giving up costs only this model, as one trial of a sweep."""
+        guard = self._guard
+        if not (guard.is_unedited and self.watcher) or guard.options.policy == "stop" or guard.options.raise_on_stop:
+            return False
+        return bool(guard.trained_models - {identity_of(self.watcher.model)})
 
     def for_validation(self, reason: str, incident: Incident, iteration: int, epoch: int) -> None:
         """The incident of the void validation has been recorded."""
@@ -58,15 +99,25 @@ class Stopping:
     def for_bad_step(
         self, incident: Incident, reason: str, restored: Snapshot | None = None, is_lost: bool = False
     ) -> None:
-        saved = self._save_last_good(restored.iteration if restored else incident.iteration - 1, is_lost)
+        iteration = restored.iteration if restored else incident.iteration - 1
+        saved = {} if self.is_repeat else self._save_last_good(iteration, is_lost)
+        goes_on = not (is_lost or self.is_alone) and (self.is_repeat or self.spares_program)
+        self.is_held = goes_on and self._is_plain_loop
         outcome = messages.of_stop(reason, restored.iteration if restored else None, self.is_finite, bool(saved))
-        outcome = " ".join(filter(None, (outcome, saved.pop("outcome", None))))
+        outcome = " ".join(filter(None, (outcome, saved.pop("outcome", None), messages.HELD * goes_on)))
         incident = with_action(
             self._recorder.for_stop(incident), "stopped", self._recorder.id, outcome=outcome, **saved
         )
         self._recorder.tally.stop_reason, self._guard.stopped = reason, True
         self.error = TrainingStopped(str(incident))
+        if self._is_plain_loop and self.watcher and not is_lost and self._guard.options.policy != "stop":
+            self._guard.last_stop = fingerprint_of(self.watcher.model)
         self._recorder.record(incident, self._guard.log)
+
+    def save_after_error(self, iteration: int) -> None:
+        if "last_good_file" in (saved := self._save_last_good(iteration, False)):
+            file = os.path.join(saved["output_dir"], saved["last_good_file"])
+            logger.warning(printable(f"The program is ending with an exception. Its model is saved in {file}"))
 
     def _save_last_good(self, iteration: int, is_lost: bool) -> dict[str, Any]:
         """Write `last_good.pt`. Returns the evidence on it."""

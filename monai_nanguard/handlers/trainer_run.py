@@ -35,7 +35,7 @@ class TrainerRun:
     def __init__(self, engine: Engine, training: Run, networks: Iterable[nn.Module]) -> None:
         self.engine, self.guarded = engine, training
         self._modules = [module for network in networks for module in network.modules()]
-        self.raises = training.guard.options.raises
+        self.raises = False  # Set where the guard of an evaluator asks for it.
         self._action: str | None = None
         self._last_good: tuple[Any, Any] = None, None
         self._good_steps = self._bad_steps = 0
@@ -160,4 +160,4 @@ class TrainerRun:
         if error is None:
             self.guarded.finish(self.engine.state.iteration, self.engine.state.epoch)
         self.guarded.close()
-        return self.guarded.stop if self.raises else None
+        return self.guarded.stop if self.raises or self.guarded.raises else None

@@ -85,7 +85,7 @@ class NanGuardCallback(Guard, _Callback):
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if self._fit:
             self._fit.finish()
-        if self._fit and self._fit.training.stop and self._state.options.raises:
+        if self._fit and self._fit.training.stop and self._fit.training.raises:
             raise self._fit.training.stop  # Checkpoints stay muted until `on_exception`, since they may save there.
         if self._loop and self._loop.to_raise:
             raise self._loop.to_raise

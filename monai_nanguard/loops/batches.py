@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,9 +14,11 @@ from monai_nanguard.loops.recording import is_copy
 from monai_nanguard.tensors.nests import leaves, shallow_copy
 from monai_nanguard.tensors.values import all_finite
 
+_MOST_LOADERS = 8
+
 
 class Batches:
-    """The last batches that loaders gave to the loop. Two are kept, since a loop may fetch ahead or zip two loaders.
+    """The last batches that loaders gave to the loop. A loop may fetch ahead, or zip several loaders.
 
     Attributes:
         current: The latest one, for as long as its iteration lasts.
@@ -26,7 +27,7 @@ class Batches:
     """
 
     def __init__(self) -> None:
-        self._recent: deque[Any] = deque(maxlen=2)
+        self._recent: list[tuple[int | None, Any]] = []
         self._fresh = self.count = 0
         self._loader: Callable[[], Any] = lambda: None
         self.current: Any = None
@@ -35,13 +36,15 @@ class Batches:
     def before_fetch(self, source: Any) -> None:
         self.current, self.source = None, id(source)
         self._loader = weakref.ref(source)  # An iterator's workers end when the loop drops it.
-        if self._recent and any(not getattr(leaf, "is_cpu", True) for _, leaf in leaves(self._recent[-1])):
+        if self._recent and any(not getattr(leaf, "is_cpu", True) for _, leaf in leaves(self._recent[-1][1])):
             self._recent.clear()  # The loop may have dropped it to make room on the device.
 
     def add(self, batch: Any) -> None:
         self.current = shallow_copy(batch)
-        self._recent.append(self.current)
         self._fresh += 1
+        # Those since the last step, one from each loader, and at least the one before this.
+        earlier = dict(self._recent[-max(min(self._fresh - 1, _MOST_LOADERS), 1) :])
+        self._recent = [*earlier.items(), (self.source, self.current)]
         self.count += 1
 
     def pass_length(self) -> float:
@@ -53,9 +56,13 @@ class Batches:
 
     def behind(self, inputs: Sequence[Tensor]) -> Any:
         """The batch from which a bad step's `inputs` came. Where there is none, they are the batch."""
-        newest_first = list(reversed(self._recent))
+        newest_first = [batch for _, batch in reversed(self._recent)]
         fresh = newest_first[: self._fresh] if self.current is not None else []
-        used = [b for b in newest_first if any(is_copy(given, leaf) for given in inputs[:1] for _, leaf in leaves(b))]
+        used = [
+            b
+            for b in newest_first
+            if any(is_copy(given, leaf) for given in inputs[:_MOST_LOADERS] for _, leaf in leaves(b))
+        ]
         # With one fresh batch and an older one in use, the loop fetches ahead, and the fresh one is not this step's.
         for batch in (*used, *(fresh if len(fresh) > 1 and not all(map(all_finite, inputs)) or not used else ())):
             if measure(batch).non_finite:

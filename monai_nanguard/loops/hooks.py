@@ -23,7 +23,7 @@ class LoopHooks:
 
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
-        self._has_scaled = False
+        self._scaled: list[Any] = []
 
     def install(self, undo: list[Undo]) -> None:
         torch_compat.intercept(undo, nn.Module, "__call__", self._module_call)
@@ -94,16 +94,18 @@ class LoopHooks:
         self.loop.recording.note_result(noted, output)
         if self.loop.step and isinstance(output, Tensor) and not output.ndim and output.requires_grad:
             self.loop.step.last_loss = output.detach()
+            self.loop.step.losses.add(output)
 
     @torch_compat.never_compiled
     def _backward(self, backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         loop = self.loop
         if not self._hears():
             return backward(*args, **kwargs)
-        if not self._has_scaled:
+        given = args[0] if args else kwargs.get("tensors")
+        if not self._scaled:
             loop.recording.note_loss(args[:1])
-        self._has_scaled = False
-        is_late = self.safely(loop.calls_backward, args[0] if args else kwargs.get("tensors"))
+        loss, self._scaled = self._scaled[-1] if self._scaled else given, []
+        is_late = self.safely(loop.calls_backward, given, loss)
         loop.depth += 1
         try:  # A step that began only now has added a hook, of which `backward` does not know.
             return (torch.autograd.backward if is_late else backward)(*args, **kwargs)
@@ -118,7 +120,7 @@ class LoopHooks:
     @torch_compat.never_compiled
     def _note_scaled(self, outputs: Any) -> None:
         if self._hears():
-            self._has_scaled = True
+            self._scaled = [outputs]
             self.loop.recording.note_loss(outputs)
 
     @torch_compat.passed_over

@@ -143,15 +143,19 @@ class Loop:
             step.watch.watcher.restore_bad_buffers()
         self.recording = Recording()
 
-    def calls_backward(self, loss: Any) -> bool:
-        """Returns whether a step had to be begun, since no call of a trained network was seen."""
+    def calls_backward(self, root: Any, loss: Any) -> bool:
+        """Returns whether a step had to be begun, since no call of a trained network was seen.
+
+        `root` is what the backward pass starts from, and `loss` is what that was before a scaler multiplied it.
+        """
         step = self.step
         if step is None or not (step.calls_trained or step.did_backward or step.watch.is_in_optimizer):
-            optimizer, weights = self.networks.behind(loss)
+            optimizer, weights = self.networks.behind(root)
             by_hand = [] if optimizer else [network for network in self.networks.holding(weights) if network.training]
             self._turn_to(optimizer, self.networks.note_trained(by_hand), self.batches.current is not None)
         assert self.step is not None
         self.step.did_backward = True
+        self.step.losses.add_root(loss)
         if self.step is not step:
             self.step.model.hides_forward = not self._has_called_network
         return self.step is not step
@@ -302,6 +306,7 @@ class Loop:
             again = recording.again(watch.result.batch)
             if isinstance(again, Again) and watch.raised:  # The lines that raised may be the loop's own.
                 again = replace(again, is_whole=False)
+        step.keep_losses()
         optimizers = [update.optimizer for update in watch.result.updates]
         model.stepped = model.stepped + optimizers if watch.step.continues else optimizers
         self._next_iteration()
@@ -322,9 +327,10 @@ class Loop:
         self._arithmetic.count_step()
         if self.guard.log.incident_count > count and isinstance(again, Again) and self.guard.options.explain:
             self._arithmetic.after_incident(run.latest_incident, again)
-        if run.stop or step.starts_fold:
-            self._models.drop(model)
-        if run.stop:
+        must_raise = run.stop and not run.is_held
+        if must_raise or step.starts_fold:
+            self._models.drop(model, is_done=step.starts_fold)
+        if must_raise and run.stop:
             raise run.stop
         if self.is_unedited and not step.has_loader:
             self._trace_if_wanted()
@@ -339,6 +345,7 @@ class Loop:
             latest.run.recover(Step(self.batches.current, latest.iteration + 1), error)
         elif not self.end_step(error, ends_program=True) and latest and isinstance(error, Exception):
             latest.run.recorder.tally.died_of = in_short(error)
+            latest.run.save_after_error(latest.iteration)
 
     def has_lost_device(self) -> bool:
         watcher = self.latest.run.watcher if self.latest else None

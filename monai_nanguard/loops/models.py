@@ -14,6 +14,7 @@ from monai_nanguard import torch_compat
 from monai_nanguard.guard.base import GuardState
 from monai_nanguard.guard.discovery import Found
 from monai_nanguard.guard.run import Run
+from monai_nanguard.guard.stopping import forget_identity
 from monai_nanguard.loops.first_use import note_guarded
 from monai_nanguard.loops.registry import Registry
 
@@ -30,6 +31,7 @@ class Model:
         was_reloaded: Whether the program has written to its weights since the last update.
         batches: How many of a loader's batches it has trained on.
         last_batch: The number of the latest of them.
+        good_losses: The losses of its last good step, for each part of an iteration.
         began_at: The registry's clock when it was made.
         stepped_at: That clock at the start of its latest step. It is infinite before the first.
         late_optimizer: The latest optimizer of bare tensors that was made while it trained.
@@ -39,7 +41,8 @@ class Model:
         self.found = found = Found(nearby=registry.untrained_modules)
         self.began_at, self.stepped_at = registry.clock, math.inf
         self.late_optimizer: Optimizer | None = None
-        self.run = Run(guard, lambda: found)
+        self.good_losses: dict[int, list[Tensor]] = {}
+        self.run = Run(guard, lambda: found, is_plain_loop=True)
         self.counters = guard.counters
         self.iteration = self.batches = self.last_batch = 0
         self.stepped: list[Optimizer] = []
@@ -136,8 +139,10 @@ class Models:
         if self.without_optimizer is model:
             self.without_optimizer = None
 
-    def drop(self, model: Model) -> None:
-        """The next step of its networks starts a new run."""
+    def drop(self, model: Model, is_done: bool = False) -> None:
+        """The next step of its networks starts a new run. If it `is_done`, they then count as another model."""
+        if is_done and model.run.watcher:
+            forget_identity(model.run.watcher.model)
         for optimizer in model.run.watcher.model.parts.optimizers if model.run.watcher else ():
             vars(optimizer).pop(_ANCHOR, None)
         self._all.discard(model)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from monai_nanguard.explain.start_state import parameters_of
+from monai_nanguard.guard.policy import LONGEST_PASS
 from monai_nanguard.guard.step import Step
+from monai_nanguard.loops.losses import Losses
 from monai_nanguard.loops.models import Model, Models
 from monai_nanguard.loops.networks import Networks
 from monai_nanguard.loops.recording import Recording
@@ -40,7 +43,8 @@ class OpenStep:
         self.model, self._models, self._networks = model, models, networks
         self.began_at = networks.registry.clock
         model.catch_up()
-        self.watch = model.run.begin_step(known)
+        self.losses = Losses()
+        self.watch = model.run.begin_step(replace(known, on_veto=self.hide_losses))
         self._watching = self.watch.watching()
         self._watching.__enter__()
         model.note_weights()
@@ -111,10 +115,34 @@ class OpenStep:
         kind, traceback = (type(error), error.__traceback__) if error else (None, None)
         return bool(self._watching.__exit__(kind, error, traceback)) or error is None
 
+    def hide_losses(self) -> None:
+        """Let the lines after a skipped update read the losses of the same part of the last good step.
+
+        Before the first good step they read 0, which leaves a sum as it is. That needs a loader: the guard then gives
+        up at the end of a pass that had no good step, so such a sum is never taken for a model's loss.
+        """
+        good = self.model.good_losses.get(self._part(), [])
+        known = self.watch.step
+        if good or known.iteration < min(known.pass_length() or 0, LONGEST_PASS):
+            self.losses.replace(good)
+
+    def _part(self) -> int:
+        """Its place among the steps of one iteration, as of a GAN's two optimizers."""
+        return len(self.model.stepped) if self.watch.step.continues else 0
+
+    def keep_losses(self) -> None:
+        """Once it has ended."""
+        if self.watch.result.is_bad:
+            if not (self.watch.step.is_unedited or self.watch.result.updates):  # The block is over.
+                self.hide_losses()
+        elif self.losses.values:
+            self.model.good_losses[self._part()] = self.losses.values
+
     def cancel(self) -> None:
         with suppress(_Cancelled):
             self._watching.__exit__(_Cancelled, _Cancelled(), None)
         self.watch.release()
+        self.model.run.cancel_step()
 
     def how_to_survive(self) -> str:
         """Advice for an exception that ends an unedited script."""

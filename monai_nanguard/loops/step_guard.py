@@ -114,7 +114,7 @@ class StepGuard(Guard):
         if self._run is None:
             note_guarded()
             functions = _Functions(_used_by_caller())
-            self._run = Run(self._state, functions.search), functions
+            self._run = Run(self._state, functions.search, is_plain_loop=True), functions
             weakref.finalize(self, self._run[0].recorder.close)
         (run, functions), data = self._run, _Call(function, args, kwargs)
         if functions.add(function, (*args, *kwargs.values())) and run.watcher:
@@ -124,7 +124,7 @@ class StepGuard(Guard):
         with owned_by(self), run.step(step, Again(lambda batch: checked(data.again(batch)))) as watch:
             output = function(*args, **kwargs)
             watch.observe(checked(output))
-        if run.stop:
+        if run.stop and not run.is_held:
             self._run = None
             run.close()
             raise run.stop

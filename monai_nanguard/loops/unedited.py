@@ -31,7 +31,7 @@ from monai_nanguard.loops.hooks import LoopHooks
 from monai_nanguard.loops.imports import when_imported
 from monai_nanguard.loops.loop import Loop
 from monai_nanguard.loops.predictions import Predictions
-from monai_nanguard.loops.threads import warn_of_other_threads
+from monai_nanguard.loops.threads import unguarded, warn_of_other_threads
 from monai_nanguard.patching import Undo, run_all
 
 # Loaders that take their batches from torch's on another thread, or ahead of time.
@@ -89,6 +89,7 @@ class ProgramGuard(Guard):
         return {**vars(self), "_hooks": None}
 
     def _start(self) -> None:
+        self._state.is_unedited = True
         self._hooks = _ProgramHooks(self._state, self._at_exit)
         self._thread = threading.get_ident()
         _active.append(self)
@@ -103,7 +104,7 @@ class ProgramGuard(Guard):
             error.__traceback__ = traceback
 
     def close(self) -> None:
-        """Stop guarding, and log the summary."""
+        """Stop guarding, and log the summary. This raises if another thread has trained weights into NaN."""
         self._close(None)
 
     def _at_exit(self) -> None:
@@ -117,6 +118,8 @@ class ProgramGuard(Guard):
             _active.remove(self)
             atexit.unregister(self._at_exit)
             hooks.close(error)
+            if error is None and not _active:
+                unguarded.raise_if_ruined()
 
 
 class _ProgramHooks(LoopHooks):

@@ -23,7 +23,7 @@ def first_incident(fault, **options):
     torch.manual_seed(0)
     FlakyKernel.calls = 0
     net = fault.network()
-    optimizer, guard = fault.optimizer(net.parameters()), StepGuard(network=net, **options)
+    optimizer, guard = fault.optimizer(net.parameters()), StepGuard(network=net, finite_faults="warn", **options)
     step = guard(step_of(fault, net, optimizer))
     for iteration in range(1, fault.steps + 1):
         image = torch.randn(2, 1, 32, 32)

@@ -76,7 +76,7 @@ def test_everything_is_the_same_with_and_without_explanations(fault, amp, repair
 
 
 def test_handlers_inside_the_step_see_no_replay():
-    net, guard, seen = make_net(), NanGuard(), []
+    net, guard, seen = make_net(), NanGuard(raise_on_stop=False), []
     data = [{"image": x, "label": y} for x, y in make_batches(2)]
     trainer = SupervisedTrainer(
         "cpu", 1, data, net, Adam(net.parameters()), lambda p, y: nan_gradient(p), train_handlers=[guard]

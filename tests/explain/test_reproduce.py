@@ -79,7 +79,7 @@ def run_drawn_fault(folder, device="cpu", amp=False):
     random.seed(0)
     np.random.seed(0)
     step, net, optimizer, scaler = drawn_fault(0, device, amp)
-    guard, states = StepGuard(output_dir=folder, save_state=True), []
+    guard, states = StepGuard(output_dir=folder, save_state=True, finite_faults="warn"), []
     for batch in make_batches(60, device=device):
         states.append(state_of(net, optimizer, scaler))
         guard(step)(*batch)

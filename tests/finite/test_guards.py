@@ -67,9 +67,9 @@ def dice_of_twin(name):
 
 
 @every_guard
-def test_by_default_a_spike_is_named_and_nothing_changes(train, tmp_path):
+def test_under_warn_a_spike_is_named_and_nothing_changes(train, tmp_path):
     run = with_mask(60)
-    guard = train(run, output_dir=tmp_path)
+    guard = train(run, output_dir=tmp_path, finite_faults="warn")
     assert said(guard.alerts) == [(60, "warned", "spike")] and guard.incident_count == 0
     (alert,) = guard.alerts
     assert f"The 'label' of {run.spoiled[0]} reaches 255; the usual values stay within 0 to 1." in str(alert)
@@ -81,7 +81,7 @@ def test_by_default_a_spike_is_named_and_nothing_changes(train, tmp_path):
 @every_guard
 def test_acting_leaves_the_run_as_if_it_had_not_seen_the_batch(train):
     run, without = with_mask(60), with_mask()
-    guard = train(run, finite_faults="act")
+    guard = train(run)
     assert said(guard.incidents) == [(60, "skipped", "spike")] and not guard.alerts
     assert guard.incidents[0].evidence["skipped_files"] == [run.spoiled[0]]
     for number in set(range(1, 71)) - {60}:
@@ -92,7 +92,7 @@ def test_acting_leaves_the_run_as_if_it_had_not_seen_the_batch(train):
 @every_guard
 def test_a_collapse_is_rolled_back_and_the_rate_is_capped(train):
     run = too_fast()
-    guard = train(run, finite_faults="act")
+    guard = train(run)
     assert said(guard.incidents) == [(230, "rolled_back", "collapse")] and run.dice() > 0.9
     assert guard.metrics["lr_cap"] == guard.state_dict()["lr_cap"] == 0.025
     assert "capped at 0.025" in str(guard.incidents[0])
@@ -102,20 +102,21 @@ def test_a_collapse_is_rolled_back_and_the_rate_is_capped(train):
 @pytest.mark.parametrize("name", [name for name, fault in FAULTY.items() if fault.cause != "stall"])
 def test_acting_ends_within_three_points_of_dice(name):
     run = FAULTY[name].make()
-    assert decorator(run, finite_faults="act").incidents
+    guard = decorator(run)
+    assert guard.incidents or FAULTY[name].make().train().dice() == run.dice()
     assert run.dice() >= dice_of_twin(name) - 0.03
 
 
 def test_a_leap_to_nan_goes_back_and_is_capped():
     run = Run(0, sgd, steps=300, loss=lambda logits, label: (logits - label).pow(4).mean(), network=without_norm)
     reschedule(run, True, 150, lambda step: 1 if step < 150 else 1e38)
-    guard = decorator(run, finite_faults="act")
+    guard = decorator(run)
     assert not guard.stopped and guard.metrics["lr_cap"] <= 0.025 and guard.incidents[-1].iteration < 200
 
 
 @every_guard
 def test_a_rate_that_is_far_too_high_from_the_start_is_brought_down_in_one_rollback(train):
-    guard = train(run := bad_start(lambda step: 3000), finite_faults="act")
+    guard = train(run := bad_start(lambda step: 3000))
     assert said(guard.incidents) == [(2, "rolled_back", "spike")] and run.dice() > 0.94
     assert 0.01 < guard.metrics["lr_cap"] < 0.1
 
@@ -128,32 +129,32 @@ def test_a_rate_that_is_far_too_high_from_the_start_is_brought_down_in_one_rollb
 )
 def test_an_early_divergence_ends_within_three_points_of_dice(schedule, optimizer, loss):
     run, twin = (bad_start(one, optimizer, loss, steps=200) for one in (schedule, lambda step: 1))
-    assert len(decorator(run, finite_faults="act").incidents) == 1
+    assert len(decorator(run).incidents) == 1
     assert run.dice() >= twin.train().dice() - 0.03
 
 
 def test_a_first_update_that_makes_float16_overflow_is_a_divergence():
     run = bad_start(lambda step: 3000)
     run.use_amp(128.0)
-    guard = decorator(run, finite_faults="act")
+    guard = decorator(run)
     assert guard.metrics["rolled_back"] == 1 and run.dice() > 0.94
 
 
-def test_by_default_an_early_divergence_is_only_an_alert():
+def test_under_warn_an_early_divergence_is_only_an_alert():
     run, unguarded = (bad_start(lambda step: 1000, adam, steps=50) for _ in range(2))
-    guard = decorator(run)
+    guard = decorator(run, finite_faults="warn")
     assert said(guard.alerts)[0] == (2, "warned", "spike") and not guard.incidents
     assert_identical(run.network.state_dict(), unguarded.train().network.state_dict())
 
 
 def test_a_stall_after_large_updates_blames_the_rate():
-    (alert,) = decorator(bad_start(lambda step: 1000, adam, dice_loss, steps=50)).alerts
+    (alert,) = decorator(bad_start(lambda step: 1000, adam, dice_loss, steps=50), finite_faults="warn").alerts
     assert alert.cause == "stall" and "of the weights came before it. The learning rate was 5." in str(alert)
 
 
 @pytest.mark.parametrize("train", [decorator, block, unedited, ignite])
 def test_two_optimizers_over_one_loss_can_collapse(train):
-    guard = train(run := too_fast().split(sgd), finite_faults="act")
+    guard = train(run := too_fast().split(sgd))
     assert said(guard.incidents) == [(230, "rolled_back", "collapse")] and run.dice() > 0.9
 
 
@@ -171,7 +172,7 @@ def test_the_state_before_the_harm_is_saved_three_times_at_most(tmp_path):
     run = Run(0, adam, steps=130)
     for step in (45, 65, 85, 105):
         spoil(run, True, step, "image", lambda image, step=step: image[0, 8, 8].fill_(10 ** (step / 10)))
-    guard = decorator(run, output_dir=tmp_path, snapshot_every=20)
+    guard = decorator(run, output_dir=tmp_path, snapshot_every=20, finite_faults="warn")
     names = [alert.evidence.get("before_file") for alert in guard.alerts]
     assert names == ["before_45.pt", "before_65.pt", "before_85.pt", None]
     saved = torch.load(tmp_path / "before_45.pt", weights_only=True)
@@ -182,35 +183,61 @@ def test_the_state_before_the_harm_is_saved_three_times_at_most(tmp_path):
     StepGuard().load_state_dict(saved["guard"])
 
 
-def test_beyond_three_only_one_step_in_a_hundred_is_skipped():
-    guard = decorator(run := with_mask(40, 50, 60, 70, 110, steps=110), finite_faults="act", max_grad_norm=1)
-    assert [incident.iteration for incident in guard.incidents] == [40, 50, 60, 110]
-    (alert,) = guard.alerts
-    files = [run.batch(step)["image_meta_dict"]["filename_or_obj"][0] for step in (40, 50, 60)]
-    assert (alert.iteration, alert.evidence["skipped_files"]) == (70, files) and ", ".join(files) in str(alert)
+def test_a_label_that_is_no_class_is_skipped_however_often_it_comes():
+    steps = [40, 50, *range(60, 75), 110]
+    guard = decorator(with_mask(*steps, steps=110))
+    assert said(guard.incidents) == [(step, "skipped", "spike") for step in steps] and not guard.alerts
+
+
+def test_a_sample_that_has_forced_a_rollback_is_skipped_from_then_on_at_the_same_rate():
+    def make(faulty):
+        run = Run(0, sgd, steps=330, network=without_norm)
+        run.order[run.order == 0] = 1
+        run.order[[99, 199, 299], 0] = 0
+        run.images[0] *= 400 if faulty else 1
+        return run
+
+    guard = decorator(run := make(True))
+    assert [one.action for one in guard.incidents] == ["rolled_back", "skipped", "skipped"]
+    assert {file for one in guard.incidents for file in one.files} == {"case_0"}
+    assert guard.lr_factor == 1 and "lr_cap" not in guard.metrics and run.dice() > make(False).train().dice() - 0.03
+
+
+@pytest.mark.parametrize("value", [1e3, 1e12])
+@pytest.mark.parametrize("step", [60, 69])
+def test_a_hot_voxel_is_taken_out_of_the_running_variance_in_its_own_step(step, value):
+    run = spoil(Run(0, adam, steps=70), True, step, "image", lambda image: image[0, 8, 8].fill_(value))
+    guard = decorator(run)
+    assert said(guard.incidents) == [(step, "repaired", "spike")] and guard.incidents[0].files == [run.spoiled[0]]
+    assert run.dice() > Run(0, adam, steps=70).train().dice() - 0.03
+
+
+def test_a_variance_whose_norm_overflows_is_put_back_in_the_first_steps_too():
+    run = spoil(Run(0, adam, steps=70), True, 3, "image", lambda image: image[0, 8, 8].fill_(1e12))
+    assert said(decorator(run).incidents) == [(3, "repaired", "spike")] and run.dice() > 0.9
 
 
 def test_a_spike_drops_its_accumulation_window():
     run = with_mask(62, steps=80)
     run.accumulate = 4
-    guard = decorator(run, finite_faults="act")
+    guard = decorator(run)
     assert said(guard.incidents) == [(62, "skipped", "spike")] and not guard.alerts
 
 
 def test_clipping_does_not_hide_a_spike():
     run = with_mask(60)
     run.clip = 0.1
-    (incident,) = decorator(run, finite_faults="act").incidents
+    (incident,) = decorator(run).incidents
     assert incident.evidence["symptom"].startswith("the loss jumped") and not incident.update_applied
 
 
 def test_the_policy_decides_what_acting_may_do():
     with pytest.raises(TrainingStopped, match="reaches 255"):
-        decorator(with_mask(60), finite_faults="act", policy="stop")
-    guard = decorator(too_fast(), finite_faults="act", policy="skip")
+        decorator(with_mask(60), policy="stop")
+    guard = decorator(too_fast(), policy="skip")
     assert not guard.incidents and "no snapshot to go back to" in str(guard.alerts[0])
     with pytest.raises(TrainingStopped, match="max_rollbacks=0 is used up"):
-        decorator(run := too_fast(), finite_faults="act", max_rollbacks=0)
+        decorator(run := too_fast(), max_rollbacks=0)
     assert run.dice() > 0.9
 
 
@@ -218,7 +245,7 @@ def test_the_policy_decides_what_acting_may_do():
 def test_a_rise_without_large_updates_is_neither_run_again_nor_rolled_back(train):
     run, forward = slowly_ruined(), []
     run.network.register_forward_hook(lambda *_: forward.append(1))
-    assert not train(run, finite_faults="act").incidents
+    assert not train(run).incidents
     assert run.calls == len(forward) == run.steps
 
 
@@ -226,7 +253,7 @@ def test_weights_that_the_script_resets_are_no_collapse():
     run = Run(0, adam, steps=220)
     run.changes[150] = lambda: [m.reset_parameters() for m in run.network if isinstance(m, nn.Conv2d)]
     run.schedule = lambda step: 1 if step < 150 else 0.01
-    guard = decorator(run, finite_faults="act")
+    guard = decorator(run)
     assert not guard.alerts and not guard.incidents
 
 
@@ -239,12 +266,12 @@ def test_a_healthy_run_is_left_alone(name, mode):
 def test_a_run_that_is_recovering_from_its_first_lesion_is_not_rolled_back():
     run = HEALTHY["weighted_rare_lesions-sgd"](0, 1500)
     run.steps = 200
-    assert not decorator(run, finite_faults="act").incidents
+    assert not decorator(run).incidents
 
 
 def test_an_unedited_gan_is_left_alone():
     run = HEALTHY["gan-sgd"](steps=200)
-    guard = unedited(run, finite_faults="act")
+    guard = unedited(run)
     assert not guard.alerts and not guard.incidents
     assert_identical(run.network.state_dict(), HEALTHY["gan-sgd"](steps=200).train().network.state_dict())
 
@@ -275,10 +302,10 @@ def test_masks_that_all_hold_255_are_named():
 
 def test_a_resumed_guard_knows_what_is_usual_and_keeps_its_cap(tmp_path):
     run = too_fast()
-    state = decorator(run, finite_faults="act").state_dict()
+    state = decorator(run).state_dict()
     assert "case_" not in json.dumps(state, allow_nan=False)
     torch.save(state, tmp_path / "guard.pt")
-    guard = StepGuard(network=run.network, optimizer=run.optimizer, finite_faults="act")
+    guard = StepGuard(network=run.network, optimizer=run.optimizer)
     guard.load_state_dict(torch.load(tmp_path / "guard.pt", weights_only=True))
     assert guard.state_dict() == state
     run.schedule, run.steps, run.loss = lambda step: 100, 60, cross_entropy

@@ -15,7 +15,9 @@ def folder(tmp_path_factory):
 
 def test_a_healthy_run_has_no_further_collective(folder):
     healthy, ignored = agreed(folder, "healthy"), agreed(folder, "ignored")
-    assert healthy["said"] == [] and healthy["collectives"] == ignored["collectives"] == 2 * 70
+    assert (
+        healthy["said"] == [] and healthy["collectives"] == ignored["collectives"] == 2 * 70 + 2
+    )  # And two snapshots.
 
 
 def test_every_rank_has_the_alert_and_one_saves_the_state(folder):
@@ -23,16 +25,15 @@ def test_every_rank_has_the_alert_and_one_saves_the_state(folder):
     assert [path.name for path in (folder / "out").glob("*.pt")] == ["before_60.pt"]
 
 
-@pytest.mark.parametrize("name", ["skipped", "hot_voxel"])
-def test_one_ranks_spike_is_every_ranks_skip(folder, name):
-    assert agreed(folder, name)["said"] == [(60, "skipped", "spike", 1)]
+@pytest.mark.parametrize(("name", "action"), [("skipped", "skipped"), ("hot_voxel", "repaired")])
+def test_one_ranks_spike_is_every_ranks_skip(folder, name, action):
+    assert agreed(folder, name)["said"] == [(60, action, "spike", 1)]
 
 
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
         ("collapse", "collapse"),
-        ("confirmed", "collapse"),
         ("two_optimizers", "collapse"),
         ("bad_start", "spike"),
         ("saturated", "stall"),

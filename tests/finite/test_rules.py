@@ -41,8 +41,8 @@ def test_no_spike_hides_a_later_one():
 
 
 def test_a_negative_loss_can_spike_and_is_no_level_to_collapse_from():
-    (spike,) = feed(300, at([100], loss=-1e4))
-    assert (spike.quantity, spike.value, spike.sure) == ("loss", -1e4, True)
+    (spike,) = feed(300, at([100], loss=-1e7))
+    assert (spike.quantity, spike.value, spike.sure) == ("loss", -1e7, True)
 
 
 def test_a_level_that_stays_is_not_sure():

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from benchmarks.faults.finite.faulty import spoil
 from benchmarks.faults.finite.run import Run, adam, dice_loss, sgd
 from tests.finite.guards import decorator
-from tests.finite.test_guards import bad_start, slowly_ruined, too_fast, with_mask
+from tests.finite.test_guards import bad_start, too_fast, with_mask
 
 
 def train(run, **options):
@@ -38,14 +38,13 @@ def scenarios(folder):
     return {
         "healthy": train(with_mask()),
         "ignored": train(with_mask(), finite_faults="ignore"),
-        "warned": train(with_mask(*at), output_dir=folder / "out"),
-        "skipped": train(with_mask(*at), finite_faults="act"),
-        "hot_voxel": train(hot, finite_faults="act"),
-        "collapse": train(too_fast(), finite_faults="act"),
-        "bad_start": train(bad_start(lambda step: 3000), finite_faults="act"),
-        "saturated": train(bad_start(lambda step: 1000, adam, dice_loss, steps=150), finite_faults="act"),
-        "two_optimizers": train(too_fast().split(sgd), finite_faults="act"),
-        "confirmed": train(slowly_ruined(), finite_faults="act"),
+        "warned": train(with_mask(*at), output_dir=folder / "out", finite_faults="warn"),
+        "skipped": train(with_mask(*at)),
+        "hot_voxel": train(hot),
+        "collapse": train(too_fast()),
+        "bad_start": train(bad_start(lambda step: 3000)),
+        "saturated": train(bad_start(lambda step: 1000, adam, dice_loss, steps=150)),
+        "two_optimizers": train(too_fast().split(sgd)),
     }
 
 

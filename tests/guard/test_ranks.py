@@ -76,7 +76,7 @@ def test_all_ranks_skip_and_name_the_guilty_one(folder, name, incident):
 @pytest.mark.parametrize(
     ("name", "incident", "iterations"),
     [
-        ("bad_loss_alone", (3, "skipped", "unstable_op", 1, "log"), 5),
+        ("bad_loss_alone", (3, "repaired", "unstable_op", 1, "log"), 5),
         ("repair", (3, "repaired", "unstable_op", 1, "SqrtBackward0"), 5),
         ("sharded_moments", (3, "rolled_back", "corrupt_state", 1, None), 5),
         ("moments_overflow_on_one_rank", (4, "repaired", "corrupt_state", 1, None), 6),

@@ -142,3 +142,11 @@ def test_frameworks_that_update_in_their_own_way_are_refused_by_name(module, bas
     with pytest.raises(NanGuardError, match=f"{name} cannot be guarded"):
         trainer.run([1])
     assert steps == []
+
+
+def test_an_attribute_is_not_taken_for_a_global_of_the_same_name(caplog):
+    net, other = make_net(), nn.Linear(3, 3)
+    scope = {"net": net, "other": other, "optimizer": torch.optim.SGD(net.parameters(), 0.1)}
+    exec("def step(): return other\ndef train(x): net(x).sum().backward(); optimizer.step()", scope)
+    StepGuard()(scope["train"])(torch.rand(3, 4))
+    assert caplog.messages == ["Guarding Sequential (65 parameters), SGD, with policy 'rollback'."]

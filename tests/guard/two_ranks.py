@@ -187,7 +187,7 @@ def with_validation(guard, sharded):
 
 @scenario
 def void_validation(folder):
-    return with_validation(NanGuard(), sharded=True)
+    return with_validation(NanGuard(bad_cases="void"), sharded=True)
 
 
 @scenario

@@ -49,7 +49,7 @@ def lightning(nan, size=24):
         def log_dict(self, values):
             super().log_dict(values, sync_dist=True)
 
-    guard = NanGuardCallback(bad_cases="exclude")
+    guard = NanGuardCallback(raise_on_stop=False)
     trainer = trainer_with(guard, strategy="ddp", devices=2, max_epochs=2)
     trainer.fit(Synced(), loader_of(), loader_of(nan=nan, size=size))
     scores = {name: float(value) for name, value in trainer.callback_metrics.items() if name in ("count", "mae")}

@@ -24,7 +24,7 @@ def trained(batches):
 def test_a_given_role_is_taken(role, action, iterations):
     net = make_net().eval()
     engine = Engine(lambda engine, batch: net(batch[0]))
-    guard = NanGuard().attach(engine, role=role)
+    guard = NanGuard(bad_cases="void", raise_on_stop=False).attach(engine, role=role)
     assert engine.run(make_batches(3, {2})).iteration == iterations and actions(guard) == [(2, action)]
     assert guard.incidents[0].evidence.get("phase") == {"evaluator": "validation", "inference": "inference"}.get(role)
 
@@ -62,7 +62,7 @@ def test_a_saliency_evaluator_calls_backward_and_is_no_trainer():
 
     engine = Engine(saliency)
     guard = NanGuard().attach(engine)
-    assert engine.run(make_batches(4, {2})).iteration == 2 and actions(guard) == [(2, "voided")]
+    assert engine.run(make_batches(4, {2})).iteration == 4 and actions(guard) == [(2, "excluded")]
 
 
 @pytest.mark.parametrize("bad_cases", ["void", "exclude"])
@@ -89,4 +89,4 @@ def test_an_engine_without_metrics_or_writers_is_no_inference():
     engine = Engine(torch.no_grad()(lambda engine, batch: net(batch[0])))
     guard = NanGuard().attach(engine)
     engine.run(make_batches(3, {1}))
-    assert actions(guard) == [(1, "voided")]
+    assert actions(guard) == [(1, "excluded")]

@@ -234,5 +234,5 @@ def test_a_gan_that_toggles_its_optimizers(pl, raises):
     guard, model = NanGuardCallback(), Gan()
     trainer = pl.Trainer(max_epochs=1, accelerator="cpu", callbacks=[guard], logger=False, enable_checkpointing=False)
     trainer.fit(model, iter(make_batches(3)))
-    assert actions(guard) == [(2, "skipped")] and trainer.global_step == 6 - raises
+    assert actions(guard) == [(2, "repaired")] and trainer.global_step == 6 - raises
     assert all(parameter.requires_grad for parameter in model.parameters())

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.optim import LBFGS, SGD, Adam
 
-from monai_nanguard import StepGuard, guard_training
+from monai_nanguard import StepGuard, TrainingStopped, guard_training
 from tests.loops.test_unedited import loader, mse, named, train
 from tests.support import (
     NAN,
@@ -243,7 +243,7 @@ def test_training_on_another_thread_is_said_and_can_have_its_own_guard(caplog):
             train(loader(make_batches(3, {2})), job.net, job.optimizer)
         guards.append(guard)
 
-    with guard_training() as main:
+    with pytest.raises(TrainingStopped, match="thread 'trial' trained without"), guard_training() as main:
         for name, is_guarded in (("safe", True), ("trial", False), ("second", False)):
             (thread := threading.Thread(target=work, args=(is_guarded,), name=name)).start()
             thread.join()

@@ -16,6 +16,7 @@ from monai_nanguard import StepGuard, TrainingStopped
 from monai_nanguard.demo.cases import load_template
 
 MODES = ("warn", "act")
+WITH_OUTLIERS = ("rare_hot_lesions", "outlying_regression_targets", "second_site", "rare_second_task")
 BRAIN, PATCH = "brain_template", 16
 LENGTHS = {BRAIN: 400}
 LENGTH = 1500  # The envelopes are renewed after 1,000 steps.
@@ -64,14 +65,14 @@ def try_plan(plan):
 
 
 def plans_from(first_seed, steps):
-    """Each kind of run gets the two modes in turn, so that no step is counted twice."""
+    """Each kind of run gets the two modes in turn, so that no step is counted twice. "warn" tells of any outlier."""
     for seed in itertools.count(first_seed):
         for index, name in enumerate((BRAIN, *HEALTHY)):
             if steps <= 0:
                 return
             length = LENGTHS.get(name, LENGTH)
             steps -= length
-            yield name, seed, MODES[(seed + index) % 2], length
+            yield name, seed, "act" if name.startswith(WITH_OUTLIERS) else MODES[(seed + index) % 2], length
 
 
 def main(options, map_runs):

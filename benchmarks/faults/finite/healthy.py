@@ -271,3 +271,52 @@ def blank_patches(new):
 def unet(new):
     network = partial(UNet, 2, 1, 1, (8, 16, 32), (2, 2), num_res_units=1)
     return new(size=2, network=network, loss=DiceCELoss(sigmoid=True), lesions=0.5)
+
+
+@healthy
+def rare_hot_lesions(new):
+    """As in PET: one sample in 50 has a lesion, which is 20 to 40 times as bright as the background."""
+    run = new(size=1, lesions=0.02, noise=0.1, network=partial(make_network, partial(nn.InstanceNorm2d, affine=True)))
+    run.images = run.images + run.labels * (20 + 20 * torch.rand(len(run.images), 1, 1, 1, generator=run.generator))
+    run.held_out = run.held_out[0] + 30 * run.held_out[1], run.held_out[1]
+    return run
+
+
+@healthy
+def rare_hot_lesions_without_a_norm(new):
+    run = rare_hot_lesions(lambda network, **options: new(network=partial(make_network, nn.Identity), **options))
+    return scheduled(run, lambda done: 0.1)
+
+
+@healthy
+def outlying_regression_targets(new):
+    """One target in a hundred is 30 times as large as the others, as a dose or a tumour's volume can be."""
+    run = new(size=4, loss=mse_loss)
+    size = 0.5 + torch.rand(len(run.labels), 1, 1, 1, generator=run.generator)
+    size[::100] *= 30
+    run.labels = run.labels * size
+    return scheduled(run, lambda done: 0.1)
+
+
+@healthy
+def second_site_in_other_units(new):
+    """One case in a hundred comes from a scanner whose values are 40 times as large."""
+    run = new(size=4, network=partial(make_network, partial(nn.InstanceNorm2d, affine=True)))
+    run.images[::100] *= 40
+    return run
+
+
+@healthy
+def rare_second_task(new):
+    """A few cases also have a depth map, which a second loss of a far larger scale learns."""
+    run = new(size=2)
+    depth = torch.zeros_like(run.labels)
+    depth[::100] = 40 * run.labels[::100]
+    run.labels = torch.cat([run.labels, depth + 0.01 * (depth > 0)], 1)
+
+    def loss(logits, label):
+        mask, depth = label.split(1, 1)
+        return dice_and_cross_entropy(logits, mask) + ((logits - depth).square() * (depth > 0)).mean()
+
+    run.loss = loss
+    return scheduled(run, lambda done: 0.2)

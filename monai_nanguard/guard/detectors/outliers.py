@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from monai_nanguard.explain.batch import Batch, Field
 from monai_nanguard.explain.traits import Measurement
 from monai_nanguard.incidents.records import Sample, some
@@ -14,6 +16,8 @@ from monai_nanguard.tensors.fused import Probe
 
 _FAR = 10
 _KEPT = 3
+_LONE = 0.001  # As a share of one sample's voxels.
+_MOST_CLASSES = 255
 _MOST_KEYS = 64
 _MOST_VALUES = 4096
 
@@ -37,13 +41,25 @@ class Ranges:
 
 @dataclass(frozen=True)
 class Outlier:
-    """The `samples` whose `key` reaches as far as `value`, where the run's usual values lie from `low` to `high`."""
+    """The `samples` whose `key` reaches as far as `value`, where the run's usual values lie from `low` to `high`.
+
+    Attributes:
+        is_class_label: Whether the key is a target that has held only classes, so that such a value is no class.
+        is_lone: Whether only a few single voxels reach so far, as no lesion and no other scanner's image does.
+    """
 
     key: str
     samples: tuple[Sample, ...]
     value: float
     low: float
     high: float
+    is_class_label: bool = False
+    is_lone: bool = False
+
+    @property
+    def names(self) -> set[object]:
+        """What the samples are known by when they come again. Without a name, that is their value."""
+        return {sample.name or (self.key, f"{self.value:.3g}") for sample in self.samples}
 
     def __str__(self) -> str:
         names = some(list(dict.fromkeys(sample.name or str(sample) for sample in self.samples)))
@@ -88,8 +104,19 @@ class Outliers:
                 indices = sorted({field.first + index for index, _ in far})
                 samples = (*(earlier.samples if earlier else ()), *(Sample(i, names.get(i)) for i in indices))
                 value = max([*(value for _, value in far), earlier.value if earlier else 0.0], key=abs)
-                found[field.key] = Outlier(field.key, samples, value, *usual)
+                is_lone = int(torch.count_nonzero((field.tensor > limit) | (field.tensor < -limit))) <= max(
+                    2, field.tensor[0].numel() * _LONE
+                )
+                found[field.key] = Outlier(field.key, samples, value, *usual, self._has_classes(field), is_lone)
         return max(found.values(), key=lambda one: abs(one.value) / _size((one.low, one.high, 1)), default=None)
+
+    def _has_classes(self, field: Field) -> bool:
+        """A map of small whole numbers holds classes. A single number may be a count or an age, unless it is 0 or 1."""
+        ends = self.usual(field.key) or ()
+        most = _MOST_CLASSES if field.tensor.ndim > 2 else 1
+        if field.role != "target" or not all(end == round(end) and abs(end) <= most for end in ends):
+            return False
+        return not (field.tensor.is_floating_point() and (field.tensor.frac().abs() > 0).any())
 
 
 def _size(ends: Iterable[float]) -> float:

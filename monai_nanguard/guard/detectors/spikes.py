@@ -10,6 +10,7 @@ from typing import Any, Literal
 from monai_nanguard.guard.detectors.envelope import FIRST_VALUES, Envelope
 from monai_nanguard.guard.detectors.signals import Signals
 from monai_nanguard.guard.detectors.updates import LARGE_UPDATE
+from monai_nanguard.tensors.fused import LARGEST_NORM
 
 Quantity = Literal["gradient", "loss", "update", "variance"]
 
@@ -17,8 +18,10 @@ _FAR = 15  # Times the recent envelope. A rare lesion has reached 13.
 # Times the run's peak, or times 1 if that is more. Cross entropy, Dice loss and their gradients can be near 1 on any
 # hard batch, even if the run has so far seen only empty ones, and a class weight multiplies that.
 _SURE = 1000
+_SURE_LOSS = _SURE**2  # A squared error grows with the square of an outlying target.
 _LEAST_UPDATE_PEAK = 0.1  # When a warm-up ends in one jump, the first true update of small weights can be large.
 _VARIANCE_JUMP = 20  # With the usual momentum of 0.1, that takes a batch of 200 times the variance.
+_SURE_VARIANCE_JUMP = 1e4  # A hot lesion or a second site can give less.
 _LEAST_VARIANCE = 0.01  # Blank patches let a variance decay to nothing.
 _WAIT = 4  # Later values that tell a spike from a new level.
 _LONGEST_WAIT = 40  # Steps, in case that quantity is not measured again.
@@ -102,12 +105,14 @@ class Spikes:
             if not 0 < far * usual < abs(value) or (quantity == "update" and not large_update):
                 continue
             peak = max(envelope.peak, usual, _LEAST_UPDATE_PEAK if quantity == "update" else 1)
-            sure = abs(value) > (_FAR if large_update else _SURE) * peak
+            sure = abs(value) > (_FAR if large_update else _SURE_LOSS if quantity == "loss" else _SURE) * peak
             found.append(Spike(signals.step, quantity, name, usual, value, sure))
         peaks = self._variances
         for name, value in signals.variances.items():
-            if _VARIANCE_JUMP * peaks.get(name, math.inf) < value < math.inf:
-                found.append(Spike(signals.step, "variance", name, peaks[name], value, True))
+            # Before a variance has a peak, only one whose square overflows is known to be wrong.
+            usual = peaks.get(name, 1.0 if value > LARGEST_NORM else math.inf)
+            if _VARIANCE_JUMP * usual < value < math.inf:
+                found.append(Spike(signals.step, "variance", name, usual, value, value > _SURE_VARIANCE_JUMP * usual))
         return max(found, key=lambda spike: (spike.sure, abs(spike.value) / spike.usual)) if found else None
 
     def _learn(self, signals: Signals, values: dict[tuple[Quantity, str], float]) -> None:

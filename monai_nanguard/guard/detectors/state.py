@@ -36,8 +36,13 @@ class StateCheck:
         return self.weight_norms.norm() if self._weights else None
 
     def variance_norms(self) -> dict[str, float]:
+        """Where the norm of a finite variance overflows, its largest value stands for it."""
         norms = zip(self._buffers, self.buffer_norms.values, strict=True)
-        return {self._model.name_of_slot(slot): norm for slot, norm in norms if slot in self._variances}
+        return {
+            self._model.name_of_slot(slot): norm if norm < math.inf else float(self._variances[slot].max())
+            for slot, norm in norms
+            if slot in self._variances
+        }
 
     def bad_weights(self) -> list[Tensor]:
         return confirmed(self._weights, self.weight_norms)

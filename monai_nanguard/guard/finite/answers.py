@@ -15,6 +15,7 @@ from monai_nanguard.explain.trend import Trend
 from monai_nanguard.guard import messages, policy
 from monai_nanguard.guard.base import GuardState
 from monai_nanguard.guard.checkpoint import checkpoint_of
+from monai_nanguard.guard.detectors.outliers import Outlier
 from monai_nanguard.guard.detectors.updates import LARGE_UPDATE
 from monai_nanguard.guard.distributed import Votes, own_rank, world_size
 from monai_nanguard.guard.finite import wording
@@ -27,7 +28,7 @@ from monai_nanguard.guard.stopping import Stopping
 from monai_nanguard.guard.watcher import Watcher
 from monai_nanguard.incidents.files import strict
 from monai_nanguard.incidents.recorder import Recorder, now
-from monai_nanguard.incidents.records import Incident, some
+from monai_nanguard.incidents.records import Incident
 
 _FILES_SAVED = 3
 _FILES_LISTED = 100
@@ -37,10 +38,11 @@ _JUMPED = 10
 
 @dataclass(frozen=True)
 class WayBack:
-    """One rank's say in a rollback: the last `calm` iteration and a `lr_cap`."""
+    """One rank's say in a rollback: the last `calm` iteration, a `lr_cap`, and the samples that did the harm."""
 
     calm: int
     lr_cap: float | None
+    outlier: Outlier | None = None
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ class Answers:
         needs_older = self._snapshots.needs_older(follower.calm_iteration, iteration)
         return Votes(loss_is_rising=not follower.is_calm, needs_older_snapshot=needs_older)
 
-    def skip(self, meter: Meter, result: StepResult, trend: Trend) -> str:
+    def skip(self, meter: Meter, result: StepResult, trend: Trend, pass_length: float | None) -> str:
         """Record a step that has been undone as a spike. Returns the action."""
         own, follower = [], self._follower
         if meter.skips and meter.suspicion:
@@ -97,11 +99,19 @@ class Answers:
         for name in [sample.name for sample in incident.samples] or incident.evidence["files"]:
             if name and len(self._skipped_files) < _FILES_LISTED:
                 self._skipped_files[name] = None
+        guard, tally = self._guard, self._recorder.tally
         incident = with_action(incident, "skipped", self._recorder.id, skipped_files=list(self._skipped_files))
-        if self._guard.options.policy == "stop":
-            self._stopping.for_bad_step(incident, "a step was bad")
+        progress = policy.Progress(tally.steps - tally.bad_steps, tally.bad_steps, pass_length)
+        fault = policy.BadStep(explained_by_batch=True)
+        decision = policy.after_bad_step(guard.options, guard.counters, fault, False, progress)
+        guard.counters = decision.counters
+        if decision.action == "stopped" and not self._stopping.is_repeat:
+            self._stopping.for_bad_step(incident, decision.reason)
             return "stopped"
-        self._recorder.record(incident, self._guard.log)
+        if result.update_applied:
+            guard.log.counts["partly_undone"] = guard.log.counts.get("partly_undone", 0) + 1
+            incident = with_action(incident, "repaired", self._recorder.id, outcome=messages.UPDATE_STAYS)
+        self._recorder.record(incident, guard.log)
         return "skipped"
 
     def follow(
@@ -137,6 +147,8 @@ class Answers:
 
     def way_from_divergence(self, iteration: int) -> WayBack:
         follower = self._follower
+        if outlier := follower.outlier_before(iteration, 2 * self._guard.options.max_consecutive):
+            return WayBack(follower.calm_iteration or iteration, None, outlier)
         return self._way_back(follower.calm_iteration or iteration, follower.memory.lr)
 
     def _way_back(self, calm: int, lr: float | None) -> WayBack:
@@ -155,15 +167,22 @@ class Answers:
             return gentle
         return memory.detectors.collapses.safe_lr(lr) if lr > _RISEN * (note["lr"] or 0.0) else None
 
-    def go_back(self, ways: Sequence[WayBack]) -> Snapshot | None:
+    def go_back(self, ways: Sequence[WayBack], before: policy.Counters) -> Snapshot | None:
         """Restore the state before the harm on any rank, and cap the learning rate."""
         if snapshot := self._snapshots.before(min(way.calm for way in ways)):
-            self._restore(snapshot, ways)
+            self._restore(snapshot, ways, before)
         return snapshot
 
-    def _restore(self, snapshot: Snapshot, ways: Sequence[WayBack]) -> None:
+    def _restore(self, snapshot: Snapshot, ways: Sequence[WayBack], before: policy.Counters) -> None:
+        """Where a sample did the harm, the rate stays as it was `before`."""
         self._snapshots.restore_only(snapshot)
-        self._guard.counters = policy.with_cap(self._guard.counters, [way.lr_cap for way in ways])
+        guard, outliers = self._guard, [way.outlier for way in ways if way.outlier]
+        for outlier in outliers:
+            self._follower.note_damaged(outlier)
+        if outliers:
+            guard.counters = replace(guard.counters, lr_factor=before.lr_factor, lr_cap=before.lr_cap)
+        else:
+            guard.counters = policy.with_cap(guard.counters, [way.lr_cap for way in ways])
 
     def _agreed_snapshot(self, ways: Sequence[WayBack]) -> Snapshot | None:
         snapshot = self._snapshots.before(min(way.calm for way in ways))
@@ -172,14 +191,14 @@ class Answers:
     def _roll_back(self, harmful: list[_Told], snapshot: Snapshot) -> str:
         guard, tally, incident = self._guard, self._recorder.tally, harmful[0].incident
         decision = policy.after_harm(guard.options, guard.counters, "the weights were harmed")
-        guard.counters, guard.last_step_ok = decision.counters, False
-        self._restore(snapshot, [one.way_back for one in harmful])
+        before, guard.counters, guard.last_step_ok = guard.counters, decision.counters, False
+        self._restore(snapshot, [one.way_back for one in harmful], before)
         tally.bad_steps += 1
         if decision.action == "stopped":
             self._stopping.for_bad_step(incident, decision.reason, snapshot)
         else:
             tally.rollbacks += 1
-            outcome = messages.of_rollback(snapshot.iteration, guard.counters)
+            outcome = messages.of_rollback(snapshot.iteration, guard.counters, before)
             self._recorder.record(with_action(incident, "rolled_back", self._recorder.id, outcome=outcome), guard.log)
         return decision.action
 
@@ -187,10 +206,6 @@ class Answers:
         more: dict[str, Any] = {"before_file": self._save_before(told)}
         if told.trouble.must_go_back:
             more["outcome"] = "There is no snapshot to go back to, so training goes on."
-        elif self._follower.acts and told.incident.cause == "spike" and self._follower.memory.skipped:
-            files = more["skipped_files"] = list(self._skipped_files)
-            listed = f" Skipped so far: {some(files, 10)}." if files else ""
-            more["outcome"] = f"It was not skipped, since too many steps have been.{listed}"
         self._recorder.record(with_action(told.incident, "warned", self._recorder.id, **more), self._guard.log)
 
     def _save_before(self, told: _Told) -> str | None:
@@ -211,7 +226,10 @@ class Answers:
 
     def _gather(self, troubles: list[Trouble], trend: Trend) -> list[_Told]:
         """Every rank's troubles. Those that name a sample come first."""
-        own = [_Told(one, self._incident(one, trend), self._way_back(one.calm, one.lr)) for one in troubles]
+        own = [
+            _Told(one, self._incident(one, trend), replace(self._way_back(one.calm, one.lr), outlier=one.outlier))
+            for one in troubles
+        ]
         ranks = self._watcher.ranks.gather((self._recorder.id, own))
         self._recorder.id = ranks[0][0]
         return sorted((one for _, told in ranks for one in told), key=lambda one: not one.incident.samples)

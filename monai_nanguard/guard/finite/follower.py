@@ -11,6 +11,7 @@ from monai_nanguard.explain.result import Outcome, StepResult
 from monai_nanguard.guard.detectors.collapse import Collapse
 from monai_nanguard.guard.detectors.finite import FiniteFaults
 from monai_nanguard.guard.detectors.movement import Movement
+from monai_nanguard.guard.detectors.outliers import Outlier
 from monai_nanguard.guard.detectors.spikes import Spike
 from monai_nanguard.guard.detectors.stall import Stall
 from monai_nanguard.guard.finite import confirm, wording
@@ -20,6 +21,8 @@ from monai_nanguard.guard.snapshots import Snapshots
 from monai_nanguard.guard.watcher import Watcher
 
 _SKIPS_IN_A_ROW = 3  # Without a sample that stands out. A spike that lasts longer is a new level.
+_BLAMED = 10  # Harm that begins within so many steps of a spike is put down to the sample that stood out in it.
+_MOST_DAMAGED = 10_000
 _QUIET = 100  # One ruin is nominated many times. It is news again after so many steps without a nomination.
 _FILES_NAMED = 32
 _LOWEST_LOSS = -10  # Dice losses, summed over a few resolutions, stay above this.
@@ -43,6 +46,7 @@ class Trouble:
         calm: The last iteration after which the state was unharmed.
         must_go_back: Whether it calls for a rollback. If not, it is an alert.
         lr: The learning rate that did the harm, if one did.
+        outlier: The samples that did it, if any did.
     """
 
     words: wording.Words
@@ -50,6 +54,7 @@ class Trouble:
     calm: int
     must_go_back: bool = False
     lr: float | None = None
+    outlier: Outlier | None = None
 
 
 class Follower:
@@ -70,6 +75,8 @@ class Follower:
         self.has_one_loss = False
         self._offset: int | None = None
         self._skips_in_a_row = 0
+        self._damaged: set[object] = set()
+        self._suspect: tuple[int, Outlier] | None = None
         self._quiet: dict[object, int] = {}
         self._waiting: tuple[Place, float | None] | None = None
         self._epoch = self._epoch_start = self._epoch_length = self._last_iteration = 0
@@ -100,12 +107,25 @@ class Follower:
         return Meter(self, self.memory.step, batch)
 
     def skips(self, suspicion: Suspicion) -> bool:
-        most = self.watcher.options.max_consecutive if suspicion.outlier else _SKIPS_IN_A_ROW
-        return self.acts and suspicion.is_fault and self.memory.may_skip and self._skips_in_a_row < most
+        """A large step is no fault in itself: a rare lesion, an outlying target or a second site gives one too."""
+        outlier = suspicion.outlier
+        if outlier and (outlier.is_class_label or outlier.names & self._damaged):
+            return self.acts
+        most = self.watcher.options.max_consecutive if outlier else _SKIPS_IN_A_ROW
+        return self.acts and suspicion.is_sure and self._skips_in_a_row < most
 
     def count_skip(self) -> None:
         self.memory.skipped += 1
         self._skips_in_a_row += 1
+
+    def note_damaged(self, outlier: Outlier | None) -> None:
+        """These samples have forced a rollback, so their next spike is skipped."""
+        if outlier and len(self._damaged) < _MOST_DAMAGED:
+            self._damaged |= outlier.names
+
+    def outlier_before(self, iteration: int, steps: int = _BLAMED) -> Outlier | None:
+        """The samples that stood out in a spike that was let pass shortly before this iteration."""
+        return self._suspect[1] if self._suspect and 0 <= iteration - self._suspect[0] <= steps else None
 
     def heard(self, cause: str) -> None:
         """Some rank has told of this, so the same fault is no news when this rank comes to see it."""
@@ -126,7 +146,7 @@ class Follower:
         self.memory.detectors.load_state_dict(note["detectors"])
         self.movement.forget()
         self.troubles = [trouble for trouble in self.troubles if not trouble.must_go_back]
-        self._waiting, self._skips_in_a_row = None, 0
+        self._waiting, self._suspect, self._skips_in_a_row = None, None, 0
 
     def start_afresh(self) -> None:
         """The program has loaded other weights, of which the run so far says nothing."""
@@ -155,7 +175,10 @@ class Follower:
         if signals.sharing and signals.loss is None and result.iteration == self._last_iteration:
             signals = replace(signals, continues=True, lr=max(signals.lr or 0.0, memory.lr or 0.0))
         self._last_iteration = result.iteration
-        if suspicion and (meter.is_ruinous or suspicion.outlier):
+        # The steps after a harmful one spike too, so the first suspect stays.
+        if suspicion and suspicion.outlier and not self.outlier_before(result.iteration, 4 * _BLAMED):
+            self._suspect = result.iteration, suspicion.outlier
+        if suspicion and (meter.is_ruinous or (suspicion.outlier and self._is_worth_an_alert(suspicion))):
             self._add_spike(suspicion, self.place_of(result), signals.lr, meter.is_ruinous)
         if meter.is_ruinous and self._snapshots.newest:
             return
@@ -173,6 +196,10 @@ class Follower:
                 self._add_sure_spike(one, result, signals.lr)
         if signals.loss is not None and signals.loss < _LOWEST_LOSS and not self._has_checked_masks:
             self._check_masks(result, signals.loss)
+
+    def _is_worth_an_alert(self, suspicion: Suspicion) -> bool:
+        """Under "warn" nothing will be undone later, so a suspicion is all the help that there is."""
+        return suspicion.is_sure or not self.acts
 
     def _iteration(self, step: int) -> int:
         return step - (self._offset or 0)
@@ -209,12 +236,13 @@ class Follower:
             calm = min(calm, self.calm_iteration or calm)
         if is_news or (is_ruinous and self._snapshots.newest):
             words = wording.of_spike(suspicion.spike, outlier, lr)
-            self.troubles.append(Trouble(words, place, calm, is_ruinous, None if outlier else lr))
+            self.troubles.append(Trouble(words, place, calm, is_ruinous, None if outlier else lr, outlier))
 
     def _add_collapse(self, collapse: Collapse, result: StepResult) -> None:
         if self._is_news("collapse") or (self.acts and self._snapshots.newest):
-            words, place = wording.of_collapse(collapse), self.place_of(result)
-            self.troubles.append(Trouble(words, replace(place, files=()), collapse.calm_step, self.acts, collapse.lr))
+            outlier, place = self.outlier_before(collapse.since), replace(self.place_of(result), files=())
+            words, lr = wording.of_collapse(collapse, outlier), None if outlier else collapse.lr
+            self.troubles.append(Trouble(words, place, collapse.calm_step, self.acts, lr, outlier))
 
     def _add_stall(self, stall: Stall, meter: Meter, result: StepResult, again: Again | None) -> None:
         updates, lr = self.memory.detectors.updates, self.memory.lr
@@ -222,8 +250,9 @@ class Follower:
         is_news = self._is_news("stall")
         if stall.is_in_gradients and calm >= 0 and (calm := self._iteration(calm)) < stall.since - 1:
             if is_news or (self.acts and self._snapshots.newest):
-                words = wording.of_stall_after_updates(stall, updates.largest, lr)
-                self.troubles.append(Trouble(words, place, calm, self.acts, lr))
+                outlier = self.outlier_before(calm + 1)
+                words = wording.of_stall_after_updates(stall, updates.largest, lr, outlier)
+                self.troubles.append(Trouble(words, place, calm, self.acts, None if outlier else lr, outlier))
         elif is_news:
             may_hide_inf = again and stall.reason in ("zero_gradient", "vanished_gradient")
             overflow = confirm.hidden_overflow(result, again) if again and may_hide_inf else None

@@ -9,9 +9,6 @@ from typing import Any
 from monai_nanguard.guard.detectors.finite import FiniteFaults
 from monai_nanguard.guard.detectors.outliers import Outliers
 
-_FREE_SKIPS = 3
-_STEPS_PER_SKIP = 100
-
 
 @dataclass
 class Memory:
@@ -28,11 +25,6 @@ class Memory:
     step: int = 0
     skipped: int = 0
     lr: float | None = None
-
-    @property
-    def may_skip(self) -> bool:
-        """A rare finding is no fault, so beyond the first three skips there is only one in a hundred steps."""
-        return self.skipped < _FREE_SKIPS + self.step // _STEPS_PER_SKIP
 
     def state_dict(self) -> dict[str, Any]:
         numbers = {"step": self.step, "skipped": self.skipped, "lr": self.lr}

@@ -31,8 +31,9 @@ class Suspicion:
     outlier: Outlier | None
 
     @property
-    def is_fault(self) -> bool:
-        return self.spike.sure or self.outlier is not None
+    def is_sure(self) -> bool:
+        """Whether no healthy step gives these numbers."""
+        return self.spike.sure or (self.spike.quantity == "variance" and bool(self.outlier and self.outlier.is_lone))
 
 
 class Meter:
@@ -126,8 +127,8 @@ class Meter:
             self._judge(replace(signals, gradients=norms), can_undo=True)
             return
         self._judge(signals, can_undo=False)
-        if follower.acts and self.suspicion and self.suspicion.is_fault:
-            self.is_ruinous = (update or 0.0) > LARGE_UPDATE
+        if follower.acts and self.suspicion:
+            self.is_ruinous = self.suspicion.is_sure and (update or 0.0) > LARGE_UPDATE
             if not self.is_ruinous:  # The update was of ordinary size, and running statistics can still be put back.
                 self._judge(Signals(signals.step, variances=signals.variances), can_undo=True)
 

@@ -39,13 +39,19 @@ class Words:
 
 def of_spike(spike: Spike, outlier: Outlier | None, lr: float | None) -> Words:
     if outlier:
-        advice = f"Check the values and the units of that '{outlier.key}'. `nanguard scan` finds more files like it."
-        return Words("spike", str(spike), str(outlier), advice, outlier.samples)
+        return _of_outlier("spike", str(spike), outlier)
     finding = f"No sample of the batch was seen to stand out.{_rate(lr)}"
     return Words("spike", str(spike), finding, f"{_LOWER_THE_RATE} If it is as you meant it, check the batch's files.")
 
 
-def of_collapse(collapse: Collapse) -> Words:
+def _of_outlier(cause: str, symptom: str, outlier: Outlier, more: str = "") -> Words:
+    advice = f"Check the values and the units of that '{outlier.key}'. `nanguard scan` finds more files like it."
+    return Words(cause, symptom, f"{outlier}{more}", advice, outlier.samples)
+
+
+def of_collapse(collapse: Collapse, outlier: Outlier | None) -> Words:
+    if outlier:
+        return _of_outlier("collapse", str(collapse), outlier, " Its step came just before the rise.")
     finding = f"Unusually large updates came before the rise.{_rate(collapse.lr)}"
     return Words("collapse", str(collapse), finding, _LOWER_THE_RATE)
 
@@ -60,7 +66,9 @@ def of_stall(stall: Stall, live_weights: Sequence[str], overflow: Origin | None)
     return Words("stall", str(stall), finding, _STALL_ADVICE[stall.reason])
 
 
-def of_stall_after_updates(stall: Stall, update: float, lr: float | None) -> Words:
+def of_stall_after_updates(stall: Stall, update: float, lr: float | None, outlier: Outlier | None) -> Words:
+    if outlier:
+        return _of_outlier("stall", str(stall), outlier, f" Its step led to updates of up to {update:.0%}.")
     finding = f"Updates of up to {update:.0%} of the weights came before it.{_rate(lr)}"
     return Words("stall", str(stall), finding, _LOWER_THE_RATE)
 
