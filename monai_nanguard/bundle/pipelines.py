@@ -21,6 +21,7 @@ from monai.transforms import (
 
 from monai_nanguard.bundle.section import SECTION, Section
 from monai_nanguard.logs import logger, printable
+from monai_nanguard.transforms.arguments import key_names
 from monai_nanguard.transforms.fill_non_finite import FillNonFinite, FillNonFinited
 from monai_nanguard.transforms.trace_steps import is_stock_container
 from monai_nanguard.transforms.tracing import TracedCompose, trace_transforms
@@ -87,7 +88,7 @@ class Pipelines:
         if isinstance(step, LoadImaged):
             # A label may use NaN for "ignore", and filling it would turn that into background.
             images = [key for key in step.keys if role_of(key) != "target"]
-            wanted = FillNonFinited(options["keys"]).keys if "keys" in options else images
+            wanted = key_names(options["keys"]) if "keys" in options else images
             if keys := [key for key in step.keys if key in wanted]:
                 filler = FillNonFinited(**{"allow_missing_keys": step.allow_missing_keys, **options, "keys": keys})
         elif isinstance(step, LoadImage) and step.image_only:

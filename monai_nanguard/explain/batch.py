@@ -14,7 +14,7 @@ from torch import Tensor
 
 from monai_nanguard import torch_compat
 from monai_nanguard.incidents.records import TRACE_KEY, Story
-from monai_nanguard.tensors.keys import INPUT_KEYS, TARGET_KEYS
+from monai_nanguard.tensors.keys import INPUT_KEYS, is_target
 from monai_nanguard.tensors.memory import bare
 from monai_nanguard.tensors.nests import Path, leaves, spell
 
@@ -94,7 +94,7 @@ class Batch:
             )
 
     def _is_target(self, path: Path) -> bool:
-        return _starts(path, TARGET_KEYS) or path in ((1,), ("y",), self._unnamed_target)
+        return _names_target(path) or path in ((1,), self._unnamed_target)
 
     def _place(self, path: Path, count: int) -> tuple[Path, int | None]:
         """The path without its sample index, and that index if the leaf belongs to one sample."""
@@ -213,10 +213,14 @@ def _starts(path: Path, prefixes: tuple[str, ...]) -> bool:
     return any(isinstance(key, str) and key.lower().startswith(prefixes) for key in path)
 
 
+def _names_target(path: Path) -> bool:
+    return any(isinstance(key, str) and is_target(key) for key in path)
+
+
 def _unnamed_target(nest: Any) -> Path | None:
     """The second of a function's arguments, if no name shows the target or calls this one an input."""
     keys = list(nest) if isinstance(nest, Arguments) else []
-    if len(keys) < 2 or "y" in keys or _starts(tuple(keys), TARGET_KEYS):
+    if len(keys) < 2 or _names_target(tuple(keys)):
         return None
     return None if _starts((keys[1],), INPUT_KEYS) or keys[1] == "x" else (keys[1],)
 

@@ -124,7 +124,8 @@ class CheckVolumed(MapTransform, _LeavesPendingOperations):
         checks: Any of "nan", "inf", "empty", "blank", "affine" and "half_range".
         action: "raise" raises `BadVolumeError`, and "warn" logs its message. "warn" and "flag" write `{key}_issues`:
             the kinds found, joined by commas, or "" for a clean or missing entry.
-        label_keys: The keys that may be empty or blank, and that are never advised to be filled.
+        label_keys: The keys that may be empty or blank, and that are never advised to be filled. By default they
+            are those that are named as targets, such as `label`, `labels`, `gt` or `lesion_mask`.
         allow_missing_keys: Pass over keys that a sample lacks.
 
     Example:
@@ -138,12 +139,13 @@ class CheckVolumed(MapTransform, _LeavesPendingOperations):
         keys: KeysCollection,
         checks: Sequence[str] | str = DEFAULT_CHECKS,
         action: str = "raise",
-        label_keys: KeysCollection = ("label", "seg", "mask", "box"),
+        label_keys: KeysCollection | None = None,
         allow_missing_keys: bool = False,
     ) -> None:
         super().__init__(arguments.key_names(keys), arguments.switch("allow_missing_keys", allow_missing_keys))
         self.checker = CheckVolume(checks, action)
-        self.label_keys = arguments.several(label_keys)
+        named = (key for key in self.keys if volumes.role_of(key) == "target")
+        self.label_keys = arguments.several(named if label_keys is None else label_keys)
 
     def __call__(self, data: Mapping[Hashable, Any], lazy: bool | None = None) -> dict[Hashable, Any]:
         sample = volumes.as_dictionary(data, self)

@@ -92,7 +92,8 @@ class FillNonFinited(MapTransform):
     Args:
         keys: The entries to fill.
         allow_missing_keys: Pass over keys that a sample lacks.
-        replacement: What NaN becomes: a number, or the "min", "mean" or "median" of the finite values.
+        replacement: What NaN becomes: a number, or the "min", "mean" or "median" of the finite values. It is 0 by
+            default. A target, such as `label`, is filled only if you give one.
         channel_wise: Take the statistics, the range and the share from each channel (the first axis) on its own.
         warn_above: Log a warning when more than this share of the voxels is filled. 1 never warns.
 
@@ -106,12 +107,18 @@ class FillNonFinited(MapTransform):
         self,
         keys: KeysCollection,
         allow_missing_keys: bool = False,
-        replacement: float | str = 0.0,
+        replacement: float | str | None = None,
         *,
         channel_wise: bool = False,
         warn_above: float = 0.9,
     ) -> None:
         super().__init__(arguments.key_names(keys), arguments.switch("allow_missing_keys", allow_missing_keys))
+        if replacement is None and (targets := [key for key in self.keys if volumes.role_of(key) == "target"]):
+            raise ArgumentError(
+                f"FillNonFinited would fill the target {targets[0]!r} with 0, so voxels that nobody labelled would be "
+                "learned as background. Leave that key out and mask its NaN in the loss, or give replacement=."
+            )
+        replacement = 0.0 if replacement is None else replacement
         self.filler = FillNonFinite(replacement, channel_wise=channel_wise, warn_above=warn_above)
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -15,7 +14,7 @@ from monai.transforms.lazy.functional import apply_pending
 from monai_nanguard.errors import ArgumentTypeError
 from monai_nanguard.logs import printable
 from monai_nanguard.tensors.faults import Role
-from monai_nanguard.tensors.keys import INPUT_KEYS, TARGET_KEYS
+from monai_nanguard.tensors.keys import INPUT_KEYS, is_target
 from monai_nanguard.tensors.memory import is_array
 
 
@@ -29,12 +28,9 @@ def is_volume(value: Any) -> bool:
 
 def role_of(key: Hashable) -> Role:
     """What a key's name says of its volume: "brainmask" and "dose_gt" are targets, and "image_t1" is an image."""
-    name = str(key).lower()
-    words = re.findall("[a-z]+", name)
-    # Two letters turn up inside other words, as "gt" does in "length".
-    if any(word in (name if len(word) > 2 else words) for word in TARGET_KEYS):
+    if is_target(str(key)):
         return "target"
-    return "image" if any(word in name for word in INPUT_KEYS) else "unknown"
+    return "image" if any(word in str(key).lower() for word in INPUT_KEYS) else "unknown"
 
 
 def as_dictionary(data: Any, transform: object) -> dict[Hashable, Any]:

@@ -376,7 +376,12 @@ def test_a_target_is_masked_and_never_filled():
     text = advice_for(task, "bad_input", "Do not fill 'label'")
     assert "FillNonFinite" not in text
     assert_learns(replace(task, loss=masked_as_in(text)))
-    assert replace(task, prepare=lambda batch: FillNonFinited("label")(with_missing_labels(batch))).train()[1] > 1
+    assert (
+        replace(task, prepare=lambda batch: FillNonFinited("label", replacement=0)(with_missing_labels(batch))).train()[
+            1
+        ]
+        > 1
+    )
 
 
 def test_the_whole_loss_goes_into_float32():

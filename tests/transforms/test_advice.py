@@ -143,7 +143,7 @@ def test_missing_targets_are_masked_before_the_loss(write, tool, share):
     advice = advice_from(tool([LOAD]), cases[0])
     assert "FillNonFinite" not in advice
     image, _ = tensors(Dataset(cases, LOAD))
-    assert trained(Dataset(cases, [LOAD, FillNonFinited("label")]), nn.MSELoss())(image).median() < 4
+    assert trained(Dataset(cases, [LOAD, FillNonFinited("label", replacement=0)]), nn.MSELoss())(image).median() < 4
     assert trained(Dataset(cases, LOAD), masked(nn.MSELoss(), advice))(image).median().item() == pytest.approx(5, 0.03)
 
     cases = write(lambda index, image, label: (image, with_gaps(index, label)))

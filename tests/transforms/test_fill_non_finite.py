@@ -66,7 +66,7 @@ def test_gradients_flow_to_the_finite_voxels():
 
 
 def test_numbers_and_lists_keep_their_type():
-    result = FillNonFinited(["age", "box"])({"age": NAN, "box": [[1.0, NAN]]})
+    result = FillNonFinited(["age", "box"], replacement=0)({"age": NAN, "box": [[1.0, NAN]]})
     assert result == {"age": 0.0, "box": [[1.0, 0.0]], "age_filled": 1, "box_filled": 1}
 
 

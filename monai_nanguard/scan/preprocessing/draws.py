@@ -20,8 +20,9 @@ from monai_nanguard.scan.preprocessing.labels import PARTED
 from monai_nanguard.scan.result import Finding
 from monai_nanguard.scan.slices import Slice, cut
 from monai_nanguard.scan.sources.records import cell_texts
-from monai_nanguard.scan.sources.roles import key_is_image, key_is_label
+from monai_nanguard.scan.sources.roles import key_is_image
 from monai_nanguard.tensors.faults import ADVICE, find_faults
+from monai_nanguard.tensors.keys import is_target
 from monai_nanguard.tensors.memory import bare, is_array, to_numpy
 from monai_nanguard.tensors.values import all_finite
 from monai_nanguard.transforms.trace_events import TraceEvent, advice, unfixed
@@ -76,7 +77,7 @@ class Draws:
                 self._unloaded |= {str(key) for key, value in sample.items() if any(cell_texts(value))}
             for key, value in _arrays(sample):
                 self._loaded.add(key)
-                if key not in self._large and value.ndim > 1 and not key_is_label(key or ""):
+                if key not in self._large and value.ndim > 1 and not is_target(key or ""):
                     self._large.update((key, fault.text) for fault in find_faults(value, ["half_range"]))
                 if key in self._bad and key not in self._slices and not all_finite(value):
                     self._slices[key] = cut(to_numpy(bare(value)), range(max(value.ndim - 3, 1), value.ndim))
@@ -161,13 +162,13 @@ class Draws:
         for key in dict.fromkeys(event.key for event in self._blank):
             events = Counter({event: count for event, count in self._blank.items() if event.key == key})
             event, count = events.most_common(1)[0][0], events.total()
-            is_image = key is None or key_is_image(key) or (event.kind == "file" and not key_is_label(key))
+            is_image = key is None or key_is_image(key) or (event.kind == "file" and not is_target(key))
             whole = count == self._samples and not (self._opaque or event.cropped or self._crops_before(event))
             if whole and event.kind == "blanked":
                 yield self._finding(event, "error" if is_image else "note", event.text, _BLANKED if is_image else "")
             elif whole and is_image:
                 yield self._finding(event, "error", event.text, "Export the image again, or drop the case.")
-            elif not whole and not key_is_label(key or ""):
+            elif not whole and not is_target(key or ""):
                 by = f", from {event.transform} (position {event.position})" if event.kind == "blanked" else ""
                 text = f"{count:,} of {self._samples:,} crops ({count / self._samples:.0%}) are blank{by}"
                 if event.kind != "file":

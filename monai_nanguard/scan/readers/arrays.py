@@ -17,7 +17,7 @@ from monai_nanguard.scan.readers.volumes import (
     refuse_oversized,
     require,
 )
-from monai_nanguard.scan.sources.roles import key_is_label
+from monai_nanguard.tensors.keys import is_target
 
 _NO_NUMBERS = "It holds text or pickled objects, and no array of numbers."
 
@@ -55,7 +55,7 @@ def read_blosc2(member: Member, max_voxels: int) -> Iterator[Reading]:
 
 
 def _volumes(member: Member, array: np.ndarray, part: str | None = None) -> Iterator[Volume]:
-    label = key_is_label(part or "")
+    label = is_target(part or "")
     if not member.layout or array.ndim < 3:
         yield Volume(member.path, array, part=part, label=label)
         return

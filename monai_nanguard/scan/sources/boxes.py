@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from monai_nanguard.scan.cases import Box
-from monai_nanguard.scan.sources.roles import words
+from monai_nanguard.tensors.keys import words
 
 _BOX_KEYS = re.compile(r"(gt|label|target)?(b|bounding)?box(es)?")
 _MODES = {

@@ -14,7 +14,8 @@ from typing import Any
 from monai_nanguard.errors import ArgumentError
 from monai_nanguard.scan.formats import format_by_name, holds_dicom
 from monai_nanguard.scan.sources.records import Row, cell_texts, locate
-from monai_nanguard.scan.sources.roles import key_is_image, key_is_label
+from monai_nanguard.scan.sources.roles import key_is_image
+from monai_nanguard.tensors.keys import is_target
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 _DELIMITERS = ",;\t| "
@@ -95,11 +96,11 @@ def _parallel_lists(content: dict[str, Any]) -> dict[str, list[Any]]:
     columns = {
         key: value
         for key, value in content.items()
-        if (key_is_image(key) or key_is_label(key))
+        if (key_is_image(key) or is_target(key))
         and isinstance(value, list)
         and any(map(format_by_name, cell_texts(value)))
     }
-    has_both = len(set(map(key_is_label, columns))) == 2
+    has_both = len(set(map(is_target, columns))) == 2
     return columns if has_both and len(set(map(len, columns.values()))) == 1 else {}
 
 
@@ -134,7 +135,7 @@ def table_rows(path: str, bases: Sequence[str]) -> list[Row]:
     width = max((len(row) for row in table[first:]), default=0)
     above = [row for row in table[:first] if len(row) > 1 or width == 1][::-1]
     # Titles come above the header, and units or rulers below it.
-    header = max(above, key=lambda row: sum(key_is_image(cell) or key_is_label(cell) for cell in row), default=[])
+    header = max(above, key=lambda row: sum(key_is_image(cell) or is_target(cell) for cell in row), default=[])
     keys: list[Any] = []
     for index in range(width):
         name = header[index].lstrip("# ") if index < len(header) else ""

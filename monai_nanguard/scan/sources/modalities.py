@@ -9,7 +9,8 @@ from pathlib import PurePath
 from monai_nanguard.scan.cases import Case, Member
 from monai_nanguard.scan.formats import split_suffix
 from monai_nanguard.scan.sources.bids import parse_name
-from monai_nanguard.scan.sources.roles import LABEL_WORDS, MODALITIES, words
+from monai_nanguard.scan.sources.roles import MODALITIES
+from monai_nanguard.tensors.keys import LABEL_WORDS, words
 
 # What else lies beside the images of a study, on a scale of its own.
 _MAPS = re.compile(r"suv|ctres|cta|cbct|dose|us|cr|dx|xray|mra|swi|pd|bold|asl|cbf|cbv|mtt|tmax|ktrans|hbv|fa|md|phase")

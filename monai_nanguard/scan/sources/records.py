@@ -13,7 +13,8 @@ from typing import Any
 from monai_nanguard.scan.cases import Case, Member
 from monai_nanguard.scan.formats import format_by_name, holds_dicom, split_suffix
 from monai_nanguard.scan.sources.boxes import boxes_of
-from monai_nanguard.scan.sources.roles import key_is_image, key_is_label, pair, path_is_label, words
+from monai_nanguard.scan.sources.roles import key_is_image, pair, path_is_label
+from monai_nanguard.tensors.keys import is_target, words
 
 Row = Mapping[Any, Any]
 
@@ -97,7 +98,7 @@ def _file_keys(rows: Sequence[Row], base: str) -> dict[Any, bool]:
 
 def _holds_only_files(key: Any, rows: Sequence[Row]) -> bool:
     """Whether most cells of this column of images or labels name a file, so that the loader gets the others too."""
-    if not isinstance(key, str) or _descriptive(key) or not (key_is_image(key) or key_is_label(key)):
+    if not isinstance(key, str) or _descriptive(key) or not (key_is_image(key) or is_target(key)):
         return False
     are_files = [bool(format_by_name(text)) for row in rows for text in cell_texts(row.get(key))]
     return 2 * sum(are_files) > len(are_files)
@@ -145,4 +146,4 @@ def cases_of_list(rows: Sequence[Row], base: str) -> list[Case]:
 def _member(path: str, key: Any) -> Member:
     if not isinstance(key, str):
         return Member(path, path_is_label(path), origin="listed")
-    return Member(path, key_is_label(key) or (not key_is_image(key) and path_is_label(path)), key, origin="listed")
+    return Member(path, is_target(key) or (not key_is_image(key) and path_is_label(path)), key, origin="listed")

@@ -12,36 +12,19 @@ from pathlib import PurePath
 from monai_nanguard.scan.cases import Case, Member
 from monai_nanguard.scan.formats import format_by_name, split_suffix
 from monai_nanguard.scan.sources.bids import pair_bids
-from monai_nanguard.tensors.keys import INPUT_KEYS, TARGET_KEYS
+from monai_nanguard.tensors.keys import IMAGE_WORDS, INPUT_KEYS, LABEL_WORDS, is_target, words
 
 _LABEL_FOLDERS = {"labels", "masks", "segs", "segmentations", "annotations", "gt", "groundtruth", "labelmaps"}
-LABEL_WORDS = _LABEL_FOLDERS | {
-    *(set(TARGET_KEYS) - {"target", "box"}),  # `target_image` is an image, so these count only as a whole key.
-    *("lbl", "labelmap", "msk", "brainmask", "roi", "rois", "annotation", "truth"),
-    *("segm", "segmentation", "dseg", "probseg", "aseg"),
-}
-_IMAGE_WORDS = {"image", "images", "img", "imgs", "im", "imaging", "volume", "volumes", "vol", "scan", "scans"}
 # `a_roi` is as often a crop of `a` as its mask, so the two are not paired.
-_ROLE_WORDS = (LABEL_WORDS | _IMAGE_WORDS) - {"roi", "rois"}
+_ROLE_WORDS = (LABEL_WORDS | IMAGE_WORDS) - {"roi", "rois"}
 MODALITIES = re.compile(r"t1|t1c|t1ce|t1gd|t1n|t1w|t2|t2f|t2w|flair|adc|dwi|ct|pet|mr|mri")
 _SPLITS = {"tr", "ts", "train", "training", "val", "valid", "validation", "test", "testing"}
-
-
-def words(text: str) -> list[str]:
-    """The lower-case words and numbers of a name: `labelsTr` has two, and so has `seg01`."""
-    # The range is that of bytes which the locale cannot decode. They are letters as a rule.
-    return re.findall(r"(?:[^\W\d_]|[\udc80-\udcff])+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower())
-
-
-def key_is_label(key: str) -> bool:
-    """Whether a key or column holds labels, as `label`, `Mask Path` and `target` do."""
-    return not LABEL_WORDS.isdisjoint(words(key)) or key.lower() in (*TARGET_KEYS, "y")
 
 
 def key_is_image(key: str) -> bool:
     """Whether a key or column is plainly one of the network's inputs."""
     plain = key.lower() in INPUT_KEYS or MODALITIES.fullmatch(key.lower())
-    return not key_is_label(key) and bool(plain or _IMAGE_WORDS.intersection(words(key)))
+    return not is_target(key) and bool(plain or IMAGE_WORDS.intersection(words(key)))
 
 
 @lru_cache(maxsize=1024)
@@ -52,7 +35,7 @@ def _folder_role(name: str) -> tuple[bool | None, tuple[str, ...]]:
     # A project folder such as `lung_segmentation` says nothing about its files, but `lung_masks` does.
     if core and (core[-1] in _LABEL_FOLDERS or (len(core) == 1 and core[0] in LABEL_WORDS)):
         return True, tuple(word for word in parts if word in _SPLITS)
-    if core and core[-1] in _IMAGE_WORDS:
+    if core and core[-1] in IMAGE_WORDS:
         return False, tuple(word for word in parts if word in _SPLITS)
     return None, (name,)
 
