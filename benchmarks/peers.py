@@ -9,7 +9,7 @@ import torch
 from ignite.engine import Events
 from stabilityguard import GuardedOptimizer
 
-RIVAL, ACTING = "`GradScaler` and restored buffers", '`NanGuard(finite_faults="act")`'
+RIVAL = "`GradScaler` and restored buffers"
 
 
 def keep_buffers_finite(trainer, networks):

@@ -14,14 +14,14 @@ from monai.networks.nets import DynUNet, UNet, ViT
 from torch import nn
 
 from benchmarks.machine import DEVICE, ON_GPU, wait_for_device
-from benchmarks.peers import ACTING, RIVAL, guarded_optimizer, keep_buffers_finite
+from benchmarks.peers import RIVAL, guarded_optimizer, keep_buffers_finite
 from monai_nanguard import NanGuard
 
 NO_GUARD, OURS = "no guard", "`NanGuard()`"
 TERMINATE, LOOP = "`TerminateOnNan`", "per-parameter `isfinite` loop"
 ANOMALY, STABILITYGUARD = "`detect_anomaly`", "stabilityguard"
 NORMS = "the norms of all gradients and weights, and nothing else"
-TOOLS = (OURS, ACTING, NORMS, TERMINATE, LOOP, RIVAL, ANOMALY, STABILITYGUARD)
+TOOLS = (OURS, NORMS, TERMINATE, LOOP, RIVAL, ANOMALY, STABILITYGUARD)
 
 
 class Workload(NamedTuple):
@@ -147,9 +147,7 @@ class Trainer:
             return {"pred": pred.detach(), "loss": loss.detach()}
 
         self.engine = Engine(step)
-        if tool == ACTING:
-            options["finite_faults"] = "act"
-        self.guard = NanGuard(**options).attach(self.engine) if tool in (OURS, ACTING) else None
+        self.guard = NanGuard(**options).attach(self.engine) if tool == OURS else None
         if tool == RIVAL:
             keep_buffers_finite(self.engine, [network])
         if tool == TERMINATE:

@@ -11,7 +11,6 @@ from benchmarks.faults.matrix import FAULTS, TOOLS, marks, under_each_tool
 from benchmarks.faults.spike_tools import SixSigma
 from benchmarks.faults.tools import NoGuard, Scaler, ScalerAndBuffers
 from benchmarks.faults.training import judge
-from benchmarks.peers import ACTING
 from benchmarks.timing import ratio
 
 ROOT = Path(__file__).parents[1]
@@ -61,7 +60,6 @@ def test_the_matrix_has_25_distinct_faults_with_a_known_origin():
 def test_the_matrix_gives_each_tool_what_it_earns():
     (scenario,) = (scenario for scenario in FAULTS if "without smoothing" in scenario.name)
     earned = {tool.name: marks(outcome) for tool, outcome in zip(TOOLS, under_each_tool(scenario), strict=True)}
-    assert earned.pop(ACTING) == "FCLO"
     assert earned == {
         "no guard": "F",
         "`TerminateOnNan`": "-",

@@ -7,14 +7,14 @@ import torch
 from benchmarks.faults import data_scenarios, finite_scenarios, numeric_scenarios, state_scenarios
 from benchmarks.faults.healthy_scenarios import HEALTHY
 from benchmarks.faults.spike_tools import Arc, LightningSpikes, SixSigma, ZClipping
-from benchmarks.faults.tools import NAN_TOOLS, OUR_TOOLS
+from benchmarks.faults.tools import NAN_TOOLS, Ours
 from benchmarks.faults.training import judge
 from benchmarks.machine import threads
 from benchmarks.peers import quietly
 from benchmarks.tables import Long, table
 
 OTHER_TOOLS = (*NAN_TOOLS, Arc, ZClipping, LightningSpikes, SixSigma)
-TOOLS = (*OTHER_TOOLS, *OUR_TOOLS)
+TOOLS = (*OTHER_TOOLS, Ours)
 SHORT_FAULTS = (*data_scenarios.SCENARIOS, *numeric_scenarios.SCENARIOS, *state_scenarios.SCENARIOS)
 FAULTS = (*SHORT_FAULTS, *finite_scenarios.SCENARIOS)
 MARKS = {"finished": "F", "finite": "C", "learned": "L", "named": "O"}
@@ -34,10 +34,9 @@ def marks(outcome):
 
 
 def ahead_of_us(outcomes, field):
-    """The other tools that earn what `NanGuard()` with its defaults does not, and whether acting earns it."""
-    default, *acting = (getattr(outcome, field) for outcome in outcomes[len(OTHER_TOOLS) :])
+    """The other tools that earn what `NanGuard()` does not."""
     names = [tool.name for tool, outcome in zip(OTHER_TOOLS, outcomes, strict=False) if getattr(outcome, field)]
-    return "" if default or not names else "; ".join(names) + (' (we do with `"act"`)' if any(acting) else "")
+    return "" if getattr(outcomes[-1], field) else "; ".join(names)
 
 
 def disturbances(outcome, unguarded):

@@ -12,7 +12,7 @@ import torch
 from ignite.engine import Events
 from ignite.handlers import TerminateOnNan
 
-from benchmarks.peers import ACTING, RIVAL, guarded_optimizer, keep_buffers_finite
+from benchmarks.peers import RIVAL, guarded_optimizer, keep_buffers_finite
 from monai_nanguard import NanGuard
 
 
@@ -171,10 +171,9 @@ class Sherlorch(NoGuard):
 
 class Ours(NoGuard):
     name = "`NanGuard()`"
-    options = {}
 
     def attach(self, trainer, networks, optimizers, scaler):
-        self.guard = NanGuard(network=networks, optimizer=optimizers, scaler=scaler, **self.options).attach(trainer)
+        self.guard = NanGuard(network=networks, optimizer=optimizers, scaler=scaler).attach(trainer)
 
     def attach_to_evaluator(self, evaluator):
         self.guard.attach(evaluator)
@@ -191,11 +190,6 @@ class Ours(NoGuard):
         return [f"{incident.cause}: {said} {where}"]
 
 
-class OursActing(Ours):
-    name = ACTING
-    options = {"finite_faults": "act"}
-
-
 NAN_TOOLS = (
     NoGuard,
     Terminate,
@@ -206,4 +200,3 @@ NAN_TOOLS = (
     StabilityGuardRollback,
     Sherlorch,
 )
-OUR_TOOLS = (Ours, OursActing)

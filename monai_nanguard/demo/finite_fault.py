@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,6 @@ from monai_nanguard.demo.training import new_network, one_thread, preprocessing
 from monai_nanguard.incidents.records import Incident
 from monai_nanguard.loops.unedited import guard_training
 
-MODES = ("warn", "act")
 STEPS, BAD_STEP = 80, 70
 
 
@@ -29,8 +29,8 @@ class Reaction:
 
 
 @one_thread()
-def train_on_a_wrong_mask(cases: Cases, on_step: Callable[[], Any]) -> dict[str, Reaction]:
-    """Learn white matter from the undamaged cases, once for each value of `finite_faults` in `MODES`."""
+def train_on_a_wrong_mask(cases: Cases, on_step: Callable[[], Any]) -> dict[bool, Reaction]:
+    """Learn white matter from the undamaged cases, without the guard and with it."""
     sound = [case for index, case in enumerate(cases.training) if index not in (*WITH_NAN, *BLANK)]
     steps: list[Any] = [*preprocessing(), Lambdad("label", lambda label: (label == 2).float())]
     dataset = CacheDataset(sound, [*steps, CenterSpatialCropd(("image", "label"), 16)], progress=False)
@@ -40,11 +40,11 @@ def train_on_a_wrong_mask(cases: Cases, on_step: Callable[[], Any]) -> dict[str,
     wrong = samples[2 * BAD_STEP - 1]
     samples[2 * BAD_STEP - 1] = {**wrong, "label": wrong["label"] * 255}
     reactions = {}
-    for mode in MODES:
+    for is_guarded in (False, True):
         torch.manual_seed(0)
         network = new_network(classes=1)
         optimizer = torch.optim.SGD(network.parameters(), 0.1, momentum=0.9)
-        with guard_training(finite_faults=mode) as guard:
+        with guard_training() if is_guarded else nullcontext() as guard:
             for batch in DataLoader(samples, batch_size=2):  # type: ignore[arg-type]
                 optimizer.zero_grad()
                 torch.nn.BCEWithLogitsLoss()(network(batch["image"]), batch["label"]).backward()
@@ -52,5 +52,5 @@ def train_on_a_wrong_mask(cases: Cases, on_step: Callable[[], Any]) -> dict[str,
                 on_step()
         with torch.no_grad():
             dice = compute_dice(network.eval()(held_out["image"]) > 0, held_out["label"]).mean()
-        reactions[mode] = Reaction([*guard.alerts, *guard.incidents], float(dice))
+        reactions[is_guarded] = Reaction(guard.incidents if guard else [], float(dice))
     return reactions

@@ -55,7 +55,7 @@ def run_demo(output_dir: Path) -> None:
     print(f"Log:         {printable(str(folder / _LOG))}")
 
 
-def _train_all(folder: Path, cases: Cases) -> tuple[dict[str, Result], dict[str, Reaction]]:
+def _train_all(folder: Path, cases: Cases) -> tuple[dict[str, Result], dict[bool, Reaction]]:
     print("Loading MONAI and the template ...", file=sys.stderr, flush=True)
     template = load_template()
     from monai_nanguard.demo import finite_fault, unedited  # Seconds, so after the line above.
@@ -85,7 +85,7 @@ def _train_all(folder: Path, cases: Cases) -> tuple[dict[str, Result], dict[str,
         for way in WAYS:
             results[way.title] = shown(way.title, planned_steps(cases), partial(train, way, cases, folder, records))
         results[unedited.TITLE] = shown(unedited.TITLE, planned_steps(cases), finish_script)
-        steps = len(finite_fault.MODES) * finite_fault.STEPS
+        steps = 2 * finite_fault.STEPS
         return results, shown("A mask of 255", steps, partial(finite_fault.train_on_a_wrong_mask, cases))
 
 
@@ -100,7 +100,7 @@ def _logging_to(file: Path) -> Iterator[None]:
         handler.close()
 
 
-def _show(cases: Cases, results: dict[str, Result], reactions: dict[str, Reaction]) -> None:
+def _show(cases: Cases, results: dict[str, Result], reactions: dict[bool, Reaction]) -> None:
     console = Console(highlight=False, markup=False, emoji=False)
     names = [" and ".join(Path(cases.training[i]["image"]).name for i in some) for some in (WITH_NAN, BLANK)]
 
@@ -127,11 +127,10 @@ def _show(cases: Cases, results: dict[str, Result], reactions: dict[str, Reactio
     if incidents := results["NanGuard alone"].incidents:
         say(f"NanGuard recorded {len(incidents)} incidents. The first:")
         print(f"\n{incidents[0]}")
-    warned, acted = reactions["warn"], reactions["act"]
+    unguarded, guarded = reactions[False], reactions[True]
     say(
         "A fault needs no NaN. In a short run on white matter alone, one loaded mask was multiplied by 255. "
-        f"Held-out Dice: {warned.dice:.2f} with the default, which only warns, and {acted.dice:.2f} with "
-        'finite_faults="act".'
+        f"Held-out Dice: {unguarded.dice:.2f} without the guard, and {guarded.dice:.2f} with it."
     )
-    for alert in warned.records[:1]:
-        print(f"\n{alert}")
+    for incident in guarded.records[:1]:
+        print(f"\n{incident}")

@@ -50,10 +50,10 @@ def test_the_plain_script_knows_no_guard_and_ends_with_the_weights_of_the_guarde
     assert_identical(*(torch.load(folder / name, weights_only=True) for name in ("unedited.pt", "nan_guard.pt")))
 
 
-def test_a_mask_of_255_is_named_and_acting_saves_the_run(demo):
+def test_a_mask_of_255_is_named_and_the_guard_saves_the_run(demo):
     text = " ".join(demo[0].out.split())
-    warned, acted = map(float, re.search(r"Dice: (\S+) with the default, which only warns, and (\S+)", text).groups())
-    assert warned + 0.2 < acted and re.search(r"Iteration 70, alert.*spike.*case_\d+.nii.gz reaches 255", text)
+    unguarded, guarded = map(float, re.search(r"Dice: (\S+) without the guard, and (\S+)", text).groups())
+    assert unguarded + 0.2 < guarded and re.search(r"Iteration 70 skipped.*spike.*case_\d+.nii.gz reaches 255", text)
 
 
 def test_it_names_the_files_that_it_damaged_and_no_others(demo):
