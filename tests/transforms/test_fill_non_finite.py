@@ -111,7 +111,7 @@ def test_the_warning_share_is_per_channel_and_can_be_switched_off(caplog):
     [
         ({"replacement": "max"}, "a number, 'min', 'mean' or 'median', got 'max'"),
         ({"replacement": NAN}, "finite number, got nan"),
-        ({"replacement": None}, "must be a number, got None"),
+        ({"replacement": {}}, "must be a number, got {}"),
         ({"warn_above": 90}, "from 0 to 1, got 90"),
         ({"allow_missing_keys": "mean"}, "True or False, got 'mean'"),
     ],
