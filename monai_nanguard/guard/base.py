@@ -200,10 +200,9 @@ class Guard:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next run, or the one that is starting, carry on from `state_dict`."""
         check_format(state_dict, "This guard's state")
-        state = self._state
+        state, finite = self._state, state_dict.get("finite_faults")
+        state.finite, state.loaded_finite = None, Memory.from_state_dict(finite) if finite else None
         names = (field.name for field in dataclasses.fields(Counters))
         state.counters = Counters(**{name: state_dict[name] for name in names if name in state_dict})
         state.log.incident_count, state.log.counts = state_dict["incident_count"], dict(state_dict.get("actions", {}))
-        finite = state_dict.get("finite_faults")
-        state.finite, state.loaded_finite = None, Memory.from_state_dict(finite) if finite else None
         state.resumed = True

@@ -54,6 +54,3 @@ class FiniteScore:
             return score if isinstance(score, int) else float(score)
         logger.warning(f"The score is {score}, and counts as the worst possible one.")
         return self.worst
-
-
-_FiniteScore = FiniteScore  # The name under which earlier releases pickled it.

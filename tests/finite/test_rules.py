@@ -120,13 +120,6 @@ def test_dead_layers_are_a_stall_though_a_unit_fires_now_and_then_and_the_loss_h
     assert stall.reason == "dead_layers" and stall.step < 150
 
 
-def test_a_state_without_the_updates_loads():
-    feed(50, detectors=(detectors := FiniteFaults()))
-    older = {key: value for key, value in detectors.state_dict().items() if key != "updates"}
-    detectors.load_state_dict(older)
-    assert [spike.step for spike in feed(10, at([1], gradient=1e4), detectors)] == [1]
-
-
 def test_a_run_that_never_learned_gets_half_its_rate_and_not_that_of_its_first_steps():
     feed(100, lambda step: {"loss": 1.0, "lr": 1e-6 * step}, detectors := FiniteFaults())
     assert detectors.collapses.safe_lr(1.0) == 0.5
@@ -191,11 +184,6 @@ def test_the_state_does_not_grow():
         feed(steps, lambda step: {"loss": draw(), "gradient": draw()}, detectors := FiniteFaults())
         sizes.append(len(json.dumps(detectors.state_dict())))
     assert sizes[1] < 1.1 * sizes[0] < 10000
-
-
-def test_a_newer_state_is_refused():
-    with pytest.raises(ValueError, match="format 2"):
-        FiniteFaults().load_state_dict({"format": 2})
 
 
 SIZES = st.floats(min_value=0, width=32) | st.just(math.nan)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from monai_nanguard import StepGuard, replay_incident
+from monai_nanguard import NanGuardError, StepGuard, replay_incident
 from monai_nanguard.incidents.files import read_runs
 from monai_nanguard.report.training import write_report
 from tests.support import assert_identical
@@ -77,3 +77,11 @@ def test_a_resumed_guard_knows_what_was_usual_in_the_stored_run():
     batch["label"][0] *= 255
     assert guard(job.step)(batch) is None
     assert "the usual values stay within 0 to 1" in str(guard.incidents[0])
+
+
+def test_a_newer_state_of_finite_faults_is_refused_and_changes_nothing():
+    state, guard = json.loads((FOLDER / "state_dict.json").read_text()), StepGuard()
+    state["finite_faults"]["detectors"]["format"], before = 2, guard.state_dict()
+    with pytest.raises(NanGuardError, match="format 2.*upgrade"):
+        guard.load_state_dict(state)
+    assert guard.state_dict() == before

@@ -10,8 +10,7 @@ from monai_nanguard.guard.detectors.signals import Signals
 from monai_nanguard.guard.detectors.spikes import Spike, Spikes
 from monai_nanguard.guard.detectors.stall import Stall, Stalls
 from monai_nanguard.guard.detectors.updates import Updates
-
-_FORMAT = 1
+from monai_nanguard.incidents.files import FORMAT, check_format
 
 
 class FiniteFaults:
@@ -35,7 +34,7 @@ class FiniteFaults:
     def state_dict(self) -> dict[str, Any]:
         """A copy, of numbers, strings, lists and dictionaries alone."""
         return {
-            "format": _FORMAT,
+            "format": FORMAT,
             "spikes": self.spikes.state_dict(),
             "collapses": self.collapses.state_dict(),
             "stalls": self.stalls.state_dict(),
@@ -43,12 +42,8 @@ class FiniteFaults:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state.get("format") != _FORMAT:
-            raise ValueError(
-                f"The state of the finite faults has format {state.get('format')!r}, and this version reads "
-                f"{_FORMAT}. Upgrade monai_nanguard."
-            )
+        check_format(state, "This guard's state of finite faults")
         self.spikes.load_state_dict(state["spikes"])
         self.collapses.load_state_dict(state["collapses"])
         self.stalls.load_state_dict(state["stalls"])
-        self.updates = Updates(**state.get("updates", {}))
+        self.updates = Updates(**state["updates"])
