@@ -57,6 +57,7 @@ class Plan:
         ends_step: Whether a network's bad output raises `EndStep`, if it is known in time.
         may_train: Whether the step may turn out to be a training step, so that it goes on if it records gradients.
         reads_early: Whether to judge the first call at once, and every call on the CPU, where reading is free.
+        minus_inf_is_bad: In a replay, whether the step had failed for an output of nothing but -Inf.
         replayed_calls: Makes this a replay, which writes nothing, and ends after so many calls unless that is 0.
     """
 
@@ -66,6 +67,7 @@ class Plan:
     ends_step: bool = False
     may_train: bool = False
     reads_early: bool = False
+    minus_inf_is_bad: bool = False
     replayed_calls: int | None = None
 
 
@@ -89,7 +91,7 @@ class PredictionCheck:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.network_failed = self.input_was_finite = False
+        self.network_failed = self.input_was_finite = self._saw_minus_inf = False
         self.bad_values: list[Any] = []
         self._peaks: dict[tuple[str, torch.device], Tensor] = {}
         self._waiting: list[tuple[str, Tensor]] = []
@@ -187,7 +189,7 @@ class PredictionCheck:
         for leaf in floats:
             if (own := _peak(leaf, "Inf" in plan.bad_input)) is not None:
                 self._keep_highest(_name_of(module), own)
-                if plan.replayed_calls is not None and not float(own) < math.inf:
+                if plan.replayed_calls is not None and _is_bad(float(own), plan.minus_inf_is_bad):
                     self.bad_values.append(leaf)
         if self._depth:  # DistributedDataParallel must finish its forward pass.
             return
@@ -246,7 +248,8 @@ class PredictionCheck:
         probe.read()
         for bad, name, numbers in queued:
             (value,) = numbers.values
-            if not math.isfinite(value) and (is_last or value != -math.inf) and len(bad) < _MOST_NAMED:
+            if _is_bad(value, is_last) and len(bad) < _MOST_NAMED:
+                self._saw_minus_inf |= value == -math.inf
                 bad.setdefault(name, str(non_finite_kinds(value)))
         if is_last:
             self._peaks.clear()
@@ -262,7 +265,12 @@ class PredictionCheck:
 
     def replayable(self, again: Again) -> Again:
         """The step as a replay that sees the same faults. It ends where this one did, ahead of any writer."""
-        plan = replace(self.plan, ends_step=False, replayed_calls=self._calls if self.network_failed else 0)
+        plan = replace(
+            self.plan,
+            ends_step=False,
+            minus_inf_is_bad=self._saw_minus_inf,
+            replayed_calls=self._calls if self.network_failed else 0,
+        )
 
         def run(batch: Any) -> list[Any]:
             check = PredictionCheck(plan)
@@ -272,6 +280,10 @@ class PredictionCheck:
             return check.bad_values
 
         return Again(run, is_whole=again.is_whole)
+
+
+def _is_bad(peak: float, minus_inf_is_bad: bool) -> bool:
+    return not math.isfinite(peak) and (minus_inf_is_bad or peak != -math.inf)
 
 
 def _name_of(network: nn.Module) -> str:

@@ -218,3 +218,13 @@ def test_a_detector_that_raises_on_a_damaged_case_costs_that_case():
     guard = NanGuard(bad_cases="exclude").attach(evaluator)
     state = evaluator.run([[{"image": image} for image in images] for images, _ in make_batches(2, {2})])
     assert len(state.output) == 5 and actions(guard) == [(2, "excluded")]
+
+
+def test_an_output_of_nothing_but_minus_inf_is_traced_to_its_operator():
+    class LogOfZero(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).mul(0).log()
+
+    net = LogOfZero(4, 3)
+    (incident,) = guarded_run(lambda x: net(x).argmax(1), make_batches(1)).incidents
+    assert (incident.cause, incident.origin.op) == ("unstable_op", "log")
