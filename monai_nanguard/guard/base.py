@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
-import os
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from torch import nn
-from torch.amp import GradScaler
-from torch.optim import Optimizer
-
+from monai_nanguard.errors import ArgumentTypeError
 from monai_nanguard.guard.finite.memory import Memory
-from monai_nanguard.guard.options import EXCLUDE_BY_DEFAULT, MAX_CONSECUTIVE, Options, several
+from monai_nanguard.guard.options import Options
 from monai_nanguard.guard.policy import Counters
 from monai_nanguard.incidents.files import FORMAT, OutputFolder, check_format
 from monai_nanguard.incidents.recorder import IncidentLog
 from monai_nanguard.incidents.records import Incident
 
 _Class = TypeVar("_Class")
+_P = ParamSpec("_P")
 
 
 @dataclasses.dataclass
@@ -59,97 +57,27 @@ class GuardState:
 def with_options(kind: _Class) -> _Class:
     """Put the guards' options into the docstring of a class or function, before its example."""
     text, example, rest = (inspect.getdoc(kind) or "").partition("Example:")
-    kind.__doc__ = f"{text}{inspect.getdoc(Guard.__init__)}\n\n{example}{rest}"
+    _, heading, options = (inspect.getdoc(Options) or "").partition("Args:")
+    kind.__doc__ = f"{text}{heading}{options}\n\n{example}{rest}"
     return kind
+
+
+def _takes_arguments_of(kind: Callable[_P, Any]) -> Callable[[Any], Callable[Concatenate[Any, _P], None]]:
+    """Give a constructor the signature of another, for `help()`, editors and type checkers."""
+    return functools.wraps(vars(kind)["__init__"], assigned=("__annotations__",))  # type: ignore[return-value]
 
 
 class Guard:
     """Base class of all guards."""
 
-    def __init__(
-        self,
-        *,
-        network: nn.Module | Iterable[nn.Module] | None = None,
-        optimizer: Optimizer | Iterable[Optimizer] | None = None,
-        scaler: GradScaler | Iterable[GradScaler] | None = None,
-        policy: str = "rollback",
-        max_consecutive: int = MAX_CONSECUTIVE,
-        max_rollbacks: int = 3,
-        snapshot_every: int = 100,
-        lr_backoff: float = 0.5,
-        also_restore: Any = (),
-        max_grad_norm: float | None = None,
-        repair_gradients: bool = False,
-        explain: bool = True,
-        output_dir: str | os.PathLike[str] | None = None,
-        save_batch: bool = False,
-        output_transform: Callable[[Any], Any] | None = None,
-        raise_on_stop: bool | None = None,
-        name_key: Hashable = None,
-        on_incident: Callable[[Incident], object] | None = None,
-        finite_faults: str = "act",
-        bad_cases: str = EXCLUDE_BY_DEFAULT,
-        save_state: bool = False,
-    ) -> None:
-        """
-        Args:
-            network: One or several. If left out, they are found when the run starts, as are the next two.
-            optimizer: One or several.
-            scaler: One or several `GradScaler`s.
-            policy: `"stop"` undoes a bad step and stops. `"skip"` undoes it and goes on. `"rollback"` skips, and goes
-                back to a healthy snapshot with a lower learning rate when skipping does not help.
-            max_consecutive: So many bad steps in a row that their batches do not explain end the skipping.
-            max_rollbacks: After so many, the next trouble stops the run on the last healthy snapshot. Ten healthy
-                snapshots in a row refill this budget.
-            snapshot_every: Good steps between snapshots.
-            lr_backoff: What each rollback multiplies `lr_factor` by.
-            also_restore: Tensors, or objects with `state_dict` and `load_state_dict`, to roll back too: an EMA copy.
-                After a skip, their values that have become non-finite are put back.
-            max_grad_norm: Clips each optimizer's unscaled gradients to this norm.
-            repair_gradients: Under a finite loss, zeroes non-finite gradient elements and takes the step.
-            explain: Replays a bad step to find its cause. The step function then runs again, up to the optimizer
-                step that failed.
-            output_dir: Where incidents, the curves for `nanguard report` and, at a stop, `last_good.pt` are written.
-                Without it, nothing is.
-            save_batch: Keeps the first three bad batches in `output_dir`. They are patient data.
-            output_transform: Picks what to check from the step's output.
-            raise_on_stop: Whether an engine or a trainer raises `TrainingStopped`, after its last handlers, if the
-                guard gave up or an inference lacks a case. By default it does, except under the policy `"stop"`.
-            name_key: The batch's key that names its samples, where the usual ones, such as `name` or the file's path
-                in the metadata, do not.
-            on_incident: Called with each incident and alert. An error in it never ends the run.
-            finite_faults: For a spike, a collapse or a stall with finite numbers. `"act"` undoes harm that was shown,
-                `"warn"` gives an alert instead, and `"ignore"` does not look.
-            bad_cases: `"exclude"` leaves a damaged case out of a validation. `"void"` gives that validation no score.
-                The policy `"stop"` stops at such a case, unless you pass `"exclude"` yourself.
-            save_state: Saves what `replay_incident` needs in `output_dir`, for the first three distinct incidents.
-                It copies the weights and the optimizers' state before each step, and the files are patient data.
-        """
-        options = Options(
-            networks=several(network),
-            optimizers=several(optimizer),
-            scalers=several(scaler),
-            policy=policy,
-            max_consecutive=max_consecutive,
-            max_rollbacks=max_rollbacks,
-            snapshot_every=snapshot_every,
-            lr_backoff=lr_backoff,
-            also_restore=several(also_restore),
-            max_grad_norm=max_grad_norm,
-            repair_gradients=repair_gradients,
-            explain=explain,
-            output_dir=output_dir,
-            save_batch=save_batch,
-            output_transform=output_transform,
-            raise_on_stop=raise_on_stop,
-            name_key=name_key,
-            on_incident=on_incident,
-            finite_faults=finite_faults,
-            bad_cases="void" if policy == "stop" and bad_cases is EXCLUDE_BY_DEFAULT else str(bad_cases),
-            save_state=save_state,
-        )
-        folder = None if output_dir is None else OutputFolder(output_dir)
-        self._state = GuardState(options, IncidentLog(folder, on_incident))
+    @_takes_arguments_of(Options)
+    def __init__(self, **given: Any) -> None:
+        known = [field.name for field in dataclasses.fields(Options)]
+        if unknown := [name for name in given if name not in known]:
+            raise ArgumentTypeError(f"A guard has no option {unknown[0]!r}. It takes {', '.join(known)}.")
+        options = Options(**given)
+        folder = None if options.output_dir is None else OutputFolder(options.output_dir)
+        self._state: GuardState = GuardState(options, IncidentLog(folder, options.on_incident))
 
     @property
     def incidents(self) -> list[Incident]:

@@ -11,11 +11,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
 
 from monai_nanguard import torch_compat
 from monai_nanguard.errors import ArgumentError, ArgumentTypeError
 from monai_nanguard.explain.replay import Again, NoReplay
 from monai_nanguard.guard.unsupported import refuse_unsupported
+from monai_nanguard.incidents.records import Incident
 
 MAX_CONSECUTIVE = 10
 _CHOICES = {
@@ -33,34 +36,72 @@ class _Default(str):
 EXCLUDE_BY_DEFAULT = _Default("exclude")
 
 
-@dataclass(frozen=True)
+@dataclass(kw_only=True)
 class Options:
-    """The arguments of `Guard`, with one-or-several arguments as tuples. `every_loss` is `SafeTerminateOnNan`'s."""
+    """The options that all guards share.
 
-    networks: tuple[nn.Module, ...]
-    optimizers: tuple[Any, ...]
-    scalers: tuple[Any, ...]
-    policy: str
-    max_consecutive: int
-    max_rollbacks: int
-    snapshot_every: int
-    lr_backoff: float
-    also_restore: tuple[Any, ...]
-    max_grad_norm: float | None
-    repair_gradients: bool
-    explain: bool
-    output_dir: str | os.PathLike[str] | None
-    save_batch: bool
-    output_transform: Callable[[Any], Any] | None
-    raise_on_stop: bool | None
-    name_key: Hashable
-    on_incident: Callable[[Any], object] | None
-    finite_faults: str
-    bad_cases: str
-    save_state: bool
-    every_loss: bool = False
+    Args:
+        network: One or several. If left out, they are found when the run starts, as are the next two.
+        optimizer: One or several.
+        scaler: One or several `GradScaler`s.
+        policy: `"stop"` undoes a bad step and stops. `"skip"` undoes it and goes on. `"rollback"` skips, and goes
+            back to a healthy snapshot with a lower learning rate when skipping does not help.
+        max_consecutive: So many bad steps in a row that their batches do not explain end the skipping.
+        max_rollbacks: After so many, the next trouble stops the run on the last healthy snapshot. Ten healthy
+            snapshots in a row refill this budget.
+        snapshot_every: Good steps between snapshots.
+        lr_backoff: What each rollback multiplies `lr_factor` by.
+        also_restore: Tensors, or objects with `state_dict` and `load_state_dict`, to roll back too: an EMA copy.
+            After a skip, their values that have become non-finite are put back.
+        max_grad_norm: Clips each optimizer's unscaled gradients to this norm.
+        repair_gradients: Under a finite loss, zeroes non-finite gradient elements and takes the step.
+        explain: Replays a bad step to find its cause. The step function then runs again, up to the optimizer
+            step that failed.
+        output_dir: Where incidents, the curves for `nanguard report` and, at a stop, `last_good.pt` are written.
+            Without it, nothing is.
+        save_batch: Keeps the first three bad batches in `output_dir`. They are patient data.
+        output_transform: Picks what to check from the step's output.
+        raise_on_stop: Whether an engine or a trainer raises `TrainingStopped`, after its last handlers, if the
+            guard gave up or an inference lacks a case. By default it does, except under the policy `"stop"`.
+        name_key: The batch's key that names its samples, where the usual ones, such as `name` or the file's path
+            in the metadata, do not.
+        on_incident: Called with each incident and alert. An error in it never ends the run.
+        finite_faults: For a spike, a collapse or a stall with finite numbers. `"act"` undoes harm that was shown,
+            `"warn"` gives an alert instead, and `"ignore"` does not look.
+        bad_cases: `"exclude"` leaves a damaged case out of a validation. `"void"` gives that validation no score.
+            The policy `"stop"` stops at such a case, unless you pass `"exclude"` yourself.
+        save_state: Saves what `replay_incident` needs in `output_dir`, for the first three distinct incidents.
+            It copies the weights and the optimizers' state before each step, and the files are patient data.
+    """
+
+    network: nn.Module | Iterable[nn.Module] | None = None
+    optimizer: Optimizer | Iterable[Optimizer] | None = None
+    scaler: GradScaler | Iterable[GradScaler] | None = None
+    policy: str = "rollback"
+    max_consecutive: int = MAX_CONSECUTIVE
+    max_rollbacks: int = 3
+    snapshot_every: int = 100
+    lr_backoff: float = 0.5
+    also_restore: Any = ()
+    max_grad_norm: float | None = None
+    repair_gradients: bool = False
+    explain: bool = True
+    output_dir: str | os.PathLike[str] | None = None
+    save_batch: bool = False
+    output_transform: Callable[[Any], Any] | None = None
+    raise_on_stop: bool | None = None
+    name_key: Hashable = None
+    on_incident: Callable[[Incident], object] | None = None
+    finite_faults: str = "act"
+    bad_cases: str = EXCLUDE_BY_DEFAULT
+    save_state: bool = False
 
     def __post_init__(self) -> None:
+        self.networks, self.optimizers, self.scalers = map(several, (self.network, self.optimizer, self.scaler))
+        self.also_restore = several(self.also_restore)
+        self.every_loss = False  # Whether a second loss must be finite too, as for `SafeTerminateOnNan`.
+        if self.bad_cases is EXCLUDE_BY_DEFAULT:
+            self.bad_cases = "void" if self.policy == "stop" else "exclude"
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise ArgumentError(f"{name} must be one of {choices}, got {getattr(self, name)!r}.")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from ignite.engine import Engine
@@ -141,4 +140,4 @@ class SafeTerminateOnNan(NanGuard):
             name_key=name_key,
             on_incident=on_incident,
         )
-        self._state.options = replace(self._state.options, every_loss=True)
+        self._state.options.every_loss = True

@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 from torch.utils.data import get_worker_info
 
 from monai_nanguard import torch_compat
-from monai_nanguard.errors import ArgumentTypeError, TrainingStopped
+from monai_nanguard.errors import TrainingStopped
 from monai_nanguard.explain.exceptions import in_short
 from monai_nanguard.guard.base import Guard, GuardState, with_options
 from monai_nanguard.guard.distributed import own_rank
@@ -64,9 +64,6 @@ def guard_training(**options: Any) -> ProgramGuard:
         ...     dice_loss(model(batch["image"]), batch["label"]).backward()
         ...     optimizer.step()
     """
-    known = inspect.signature(Guard).parameters
-    if unknown := [name for name in options if name not in known]:
-        raise ArgumentTypeError(f"guard_training has no option {unknown[0]!r}. It takes {', '.join(known)}.")
     guard = ProgramGuard(**{**first_use.command_options(), **options})
     first_use.stop_waiting()
     for earlier in list(_active):
