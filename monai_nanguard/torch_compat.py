@@ -1,7 +1,6 @@
 """Every private name of torch that this package uses, and every patch that the whole process can see.
 
-tests/test_torch_compat.py holds torch to this contract. A function whose private name is missing warns once and falls
-back, so that a new torch costs a feature and never the import.
+tests/test_torch_compat.py holds torch to this contract, and `check_torch` tells a user whose torch has broken it.
 """
 
 from __future__ import annotations
@@ -12,7 +11,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache, partial, wraps
+from functools import cache, partial, reduce, wraps
 from importlib import import_module
 from typing import Any, TypeVar, cast
 
@@ -20,83 +19,71 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from monai_nanguard.logs import logger
+from monai_nanguard.errors import NanGuardError
 from monai_nanguard.patching import Undo, set_until
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_warned: set[str] = set()
+_PRIVATE_NAMES = (
+    *("_foreach_norm", "_foreach_copy_", "_foreach_mul_", "Tensor._values", "Tensor._version", "UntypedStorage._cdata"),
+    *("_C.DisableTorchFunction", "_C.DisableTorchFunctionSubclass", "_C._group_tensors_by_device_and_dtype"),
+    *("_C._current_autograd_node", "autograd._get_sequence_nr", "_C._are_functorch_transforms_active"),
+    *("_C._pop_torch_function_stack", "_C._push_on_torch_function_stack", "_C._len_torch_function_stack"),
+    *("nn.Module._call_impl", "utils.data.DataLoader._get_iterator", "utils.data.dataloader._BaseDataLoaderIter"),
+    *("utils._python_dispatch.TorchDispatchMode", "nn.parallel.DistributedDataParallel._pre_forward"),
+)
 
 
-def _needed_for(feature: str, fallback: Callable[..., Any] = lambda *args: None) -> Callable[[F], F]:
-    def decorate(function: F) -> F:
-        @wraps(function)
-        def call(*args: Any) -> Any:
-            try:
-                return function(*args)
-            except (AttributeError, ImportError) as error:
-                if feature not in _warned:
-                    _warned.add(feature)
-                    logger.warning(f"With torch {torch.__version__}, the guard must do without {feature} ({error}).")
-                return fallback(*args)
+def check_torch(names: Sequence[str] = _PRIVATE_NAMES) -> None:
+    """Refuse a version of torch that lacks a private name which the guard needs."""
+    missing = [name for name in names if reduce(lambda x, part: getattr(x, part, None), name.split("."), torch) is None]
+    if missing:
+        raise NanGuardError(
+            f"torch {torch.__version__} has no {', '.join(f'torch.{name}' for name in missing)}, so it cannot be "
+            "guarded. Upgrade monai-nanguard, or pip install 'torch==2.13'."
+        )
 
-        return cast(F, call)
 
-    return decorate
+check_torch(("_disable_dynamo", "_C._dynamo.eval_frame.set_code_exec_strategy"))  # Decorators need these on import.
 
 
 # Tensors
 
 
-@_needed_for("fast checks of MetaTensors", nullcontext)
 def without_subclasses() -> AbstractContextManager[Any]:
     """Inside, a tensor subclass acts as a plain tensor. Each operation on a MetaTensor would copy its metadata."""
     return torch._C.DisableTorchFunctionSubclass()
 
 
-@_needed_for("fused norms", lambda tensors, dtype: [torch.linalg.vector_norm(t, dtype=dtype) for t in tensors])
 def norms(tensors: Sequence[Tensor], dtype: torch.dtype | None) -> Sequence[Tensor]:
     return torch._foreach_norm(list(tensors), 2, dtype=dtype)
 
 
-@_needed_for("fused copies", lambda targets, sources: list(map(Tensor.copy_, targets, sources)))
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 
 
-@_needed_for("fused clipping", lambda tensors, factor: [tensor.mul_(factor) for tensor in tensors])
 def scale_all(tensors: list[Tensor], factor: float) -> None:
     torch._foreach_mul_(tensors, factor)
 
 
-def _by_device_and_dtype(tensors: Sequence[Tensor]) -> dict[Any, list[int]]:
-    groups = defaultdict(list)
-    for index, tensor in enumerate(tensors):
-        groups[tensor.device, tensor.dtype].append(index)
-    return groups
-
-
-@_needed_for("fast grouping of tensors", _by_device_and_dtype)
 def by_device_and_dtype(tensors: Sequence[Tensor]) -> dict[Any, list[int]]:
     """The positions of the tensors of each `(device, dtype)`."""
     groups = torch._C._group_tensors_by_device_and_dtype([list(tensors)], True)
     return {key: places for key, (_, places) in groups.items()}
 
 
-@_needed_for("changes to sparse gradients", lambda tensor: tensor.coalesce().values())
 def sparse_values(tensor: Tensor) -> Tensor:
     """The values of a sparse COO tensor as they are stored, so that writing to them changes it."""
     return tensor._values()
 
 
-@_needed_for("noticing writes to a tensor", lambda tensor: 0)
 def version_of(tensor: Tensor) -> int:
     """A counter that rises when the tensor is written to."""
     with without_subclasses():
         return 0 if tensor.is_inference() else tensor._version
 
 
-@_needed_for("noticing writes to a tensor", lambda tensors: [])
 def versions_of(tensors: Sequence[Tensor]) -> list[int]:
     """`version_of` for each of many weights."""
     try:
@@ -105,7 +92,6 @@ def versions_of(tensors: Sequence[Tensor]) -> list[int]:
         return list(map(version_of, tensors))
 
 
-@_needed_for("telling empty tensors apart in a replay", lambda storage: storage.data_ptr())
 def storage_id(storage: torch.UntypedStorage) -> int:
     return storage._cdata
 
@@ -113,17 +99,14 @@ def storage_id(storage: torch.UntypedStorage) -> int:
 # Modules and optimizers
 
 
-@_needed_for("restoring buffers that a forward pass replaces", lambda m: dict(m.named_buffers(recurse=False)))
 def buffer_table(module: nn.Module) -> Any:
     return module._buffers
 
 
-@_needed_for("float32 replays of half-precision weights", lambda module: {})
 def parameter_table(module: nn.Module) -> Any:
     return module._parameters
 
 
-@_needed_for("module names in origins")
 def module_call_code() -> Any:
     """The code of the frame in which a module is called. Its `self` is that module."""
     return nn.Module._call_impl.__code__
@@ -140,44 +123,34 @@ def is_compiled(module: nn.Module) -> bool:
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """False for a wrapper that derives from `Optimizer` and never ran its constructor, which sets the hooks up."""
-    own = vars(optimizer)
-    if "_optimizer_step_pre_hooks" not in torch.optim.Optimizer.register_step_pre_hook.__code__.co_names:
-        return "param_groups" in own  # This torch keeps them elsewhere.
-    return "_optimizer_step_pre_hooks" in own and hasattr(type(optimizer).step, "__wrapped__")
+    return "_optimizer_step_pre_hooks" in vars(optimizer) and hasattr(type(optimizer).step, "__wrapped__")
 
 
 @cache
-@_needed_for("batches from a DataLoader")
-def loader_iterator() -> type | None:
+def loader_iterator() -> type:
     return import_module("torch.utils.data.dataloader")._BaseDataLoaderIter
 
 
 MAKE_ITERATOR = "_get_iterator"  # This method of a DataLoader lies below the thread of MONAI's ThreadDataLoader.
 
 
-@_needed_for("surviving unreadable cases")
 def iterator_maker() -> Any:
     return getattr(torch.utils.data.DataLoader, MAKE_ITERATOR)
 
 
 # GradScaler and autocast. The scaler's public `state_dict` would wait for the device on every step.
 
-_SCALER = "restoring the loss scale"
 
-
-@_needed_for(_SCALER, lambda scaler: ())
 def scaler_tensors(scaler: Any) -> tuple[Tensor, ...]:
     """The loss scale and the steps since it last changed. There are none before the scaler's first use."""
     return () if scaler._scale is None else (scaler._scale, scaler._growth_tracker)
 
 
-@_needed_for(_SCALER, lambda scaler: ())
 def scaler_start(scaler: Any) -> tuple[float, ...]:
     """The values that `scaler_tensors` begin with."""
     return scaler._init_scale, scaler._init_growth_tracker
 
 
-@_needed_for(_SCALER, lambda scaler, values: {})
 def scaler_state_dict(scaler: Any, values: Sequence[float]) -> dict[str, Any]:
     """The scaler's `state_dict`, had its tensors these values. It does not use the device."""
     stand_in = object.__new__(type(scaler))
@@ -188,19 +161,16 @@ def scaler_state_dict(scaler: Any, values: Sequence[float]) -> dict[str, Any]:
     return stand_in.state_dict()
 
 
-@_needed_for("surviving an exception between unscale_() and update()")
 def forget_scaler_step(scaler: Any) -> None:
     """Let the scaler start afresh, whatever stage of a step it is in."""
     scaler._per_optimizer_states = defaultdict(scaler._per_optimizer_states.default_factory)
 
 
-@_needed_for("float32 replays under autocast", lambda undo, region: None)
 def switch_off_autocast(undo: list[Undo], region: Any) -> None:
     if region._enabled:
         set_until(undo, region, "_enabled", False)
 
 
-@_needed_for("the size of a loss that the loop divides", lambda node: 1.0)
 def divisor_of(node: Any) -> float:
     """The plain number by which this autograd node divides, or 1."""
     other = node._saved_other if node.name() == "DivBackward0" else None
@@ -210,16 +180,13 @@ def divisor_of(node: Any) -> float:
 
 # Replays
 
-_ORIGINS = "origins in the backward pass"
 _replay_lock = threading.RLock()
 
 
-@_needed_for("replays")
 def dispatch_mode_class() -> Any:
     return import_module("torch.utils._python_dispatch").TorchDispatchMode
 
 
-@_needed_for("fast replays", nullcontext)
 def without_function_modes() -> AbstractContextManager[Any]:
     return torch._C.DisableTorchFunction()
 
@@ -231,19 +198,16 @@ def written_arguments(op: Any) -> tuple[tuple[int, str], ...]:
     return tuple((index, arg.name) for index, arg in arguments if arg.alias_info and arg.alias_info.is_write)
 
 
-@_needed_for(_ORIGINS)
 def running_node() -> tuple[str, int] | None:
     """The name and number of the autograd node that is running, or `None` in the forward pass."""
     node = torch._C._current_autograd_node()
     return None if node is None else (node.name(), node._sequence_nr())
 
 
-@_needed_for(_ORIGINS, lambda: -1)
 def latest_node_number() -> int:
     return torch.autograd._get_sequence_nr() - 1
 
 
-@_needed_for("tracing a loop's own arithmetic")
 def remove_function_mode(mode: Any) -> None:
     """Take one mode off the stack, wherever in it the mode is."""
     stack = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
@@ -273,22 +237,18 @@ def replay_settings() -> Iterator[None]:
 DDP_BEFORE_FORWARD, DDP_AFTER_FORWARD = "_pre_forward", "_post_forward"
 
 
-@_needed_for("checking that every rank has a guard")
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
-@_needed_for("noticing a step's own collectives", lambda group: 0)
 def collectives_so_far(group: Any) -> int:
     return group._get_sequence_number_for_group()
 
 
-@_needed_for("refusing join()", lambda wrapper: False)
 def is_joining(wrapper: Any) -> bool:
     return wrapper._join_config.enable
 
 
-@_needed_for("resetting PowerSGD", lambda wrapper: [])
 def communication_states(wrapper: Any) -> list[Any]:
     return [state for _, state in wrapper._comm_hooks]
 
@@ -296,13 +256,11 @@ def communication_states(wrapper: Any) -> list[Any]:
 # torch.compile
 
 
-@_needed_for("keeping the guard out of compiled code", torch.compiler.disable)
 def never_compiled(function: F) -> F:
     """`torch.compiler.disable`, without importing the compiler before the first call."""
     return cast(F, torch._disable_dynamo(function))
 
 
-@_needed_for("keeping the guard's patches out of compiled code", lambda function: function)
 def passed_over(function: F) -> F:
     """The compiler does not start on this function, and still compiles what it calls."""
     frames: Any = torch._C._dynamo.eval_frame
@@ -311,15 +269,10 @@ def passed_over(function: F) -> F:
     return function
 
 
-@_needed_for("noticing torch.func's transforms", lambda: False)
-def _is_transformed() -> bool:
-    return torch._C._are_functorch_transforms_active()
-
-
 def is_being_traced() -> bool:
     """Whether operators are being recorded or transformed here, so that the guard must add none."""
     is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    return is_capturing or torch.jit.is_tracing() or _is_transformed()
+    return is_capturing or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
 
 
 # Patches. Each is in place only while it has a handler, and a handler hears only the thread that added it.
@@ -425,12 +378,9 @@ def _add_handler(undo: list[Undo], patch: _Patch | _OptimizerHook, handler: Call
     patch.install()
 
 
-@_needed_for("one of its hooks")
 def intercept(undo: list[Undo], owner: Any, name: str, handler: Callable[..., Any]) -> None:
     """Until `undo` is run, this thread's calls of `owner.name(...)` become `handler(original, ...)`."""
     with _patch_lock:
-        if name not in vars(owner):
-            raise AttributeError(f"{owner.__name__} has no {name}")
         patch = _patches.get((owner, name))
         # The same wrapper is used again where it can be, since a new one would make torch.compile start over.
         if patch is None or not (patch.handlers or vars(owner)[name] in (patch.original, patch.routed)):

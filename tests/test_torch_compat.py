@@ -2,7 +2,6 @@
 
 import ast
 import re
-import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -16,16 +15,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode, has_torch_function
 
 import monai_nanguard
-from monai_nanguard import torch_compat
+from monai_nanguard import NanGuardError, StepGuard, torch_compat
 from monai_nanguard.patching import undoing
 
 ONES = torch.ones(4)
-
-
-@pytest.fixture(autouse=True)
-def no_fallback():
-    yield
-    assert not torch_compat._warned
 
 
 def test_tensors():
@@ -147,26 +140,11 @@ def test_someone_elses_patch_on_top_of_ours_is_kept():
     assert owner().number() == 2
 
 
-def test_a_missing_private_name_costs_one_warning_and_not_the_guard():
-    program = """
-import torch
-from tests.support import *
-net = make_net()
-optimizer = torch.optim.SGD(net.parameters(), 0.1, foreach=False)
-del torch._foreach_norm, torch._foreach_copy_, torch._C._current_autograd_node
-from monai_nanguard import StepGuard
-guard = StepGuard()
-step = guard(make_step(net, optimizer, lambda pred, label: (pred * label).square().sum().sqrt()))
-good, bad = make_batches(2, {2})
-step(good), step(bad), step((good[0], good[1] * 0)), step(good)
-assert is_finite(state_of(net)) and [i.cause for i in guard.incidents] == ["bad_input", "unstable_op"]
-"""
-    done = subprocess.run(
-        [sys.executable, "-c", program], cwd=Path(__file__).parents[1], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    lost = re.findall(r"must do without (.*?) \(", done.stderr)
-    assert sorted(lost) == ["fused copies", "fused norms", "origins in the backward pass"]
+def test_a_torch_that_lacks_a_private_name_is_refused_by_that_name(monkeypatch):
+    monkeypatch.delattr(torch, "_foreach_norm")
+    monkeypatch.delattr(torch._C, "_current_autograd_node")
+    with pytest.raises(NanGuardError, match=r"no torch._foreach_norm, torch._C._current_autograd_node, .*Upgrade"):
+        StepGuard()
 
 
 def test_no_other_file_uses_a_private_name_of_torch():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from monai_nanguard import torch_compat
 from monai_nanguard.explain import bad_data
 from monai_nanguard.explain.cause import by_replay, unreplayed, without_replay
 from monai_nanguard.explain.exceptions import in_short
@@ -43,8 +42,6 @@ class Diagnoser:
         facts = Facts(result, result.fault, history)
         if result.fault.reports_overflow and isinstance(again, Again):
             again = NoReplay.REPORTS_OVERFLOW
-        elif torch_compat.dispatch_mode_class() is None:
-            again = NoReplay.UNSUPPORTED
         try:
             return without_replay(facts) or self._by_replay(facts, again, step)
         except Exception as error:  # No explanation is worth the run.

@@ -56,7 +56,6 @@ class NoReplay(Enum):
     DEVICE_LOST = "the device takes no more work"
     NOT_RECORDED = "the step called no module that the guard could record"
     TOO_MANY = "too many steps were replayed lately"
-    UNSUPPORTED = "this version of torch has no dispatch mode"
 
 
 class _CutOff(BaseException):

@@ -24,7 +24,7 @@ def memory_of(tensor: Tensor) -> int:
     return torch_compat.storage_id(tensor.untyped_storage())
 
 
-_DispatchMode: Any = torch_compat.dispatch_mode_class() or object
+_DispatchMode: Any = torch_compat.dispatch_mode_class()
 
 
 class Sandbox(_DispatchMode):

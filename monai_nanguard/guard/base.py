@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from monai_nanguard import torch_compat
 from monai_nanguard.errors import ArgumentTypeError
 from monai_nanguard.guard.finite.memory import Memory
 from monai_nanguard.guard.options import Options
@@ -64,7 +65,7 @@ def with_options(kind: _Class) -> _Class:
 
 def _takes_arguments_of(kind: Callable[_P, Any]) -> Callable[[Any], Callable[Concatenate[Any, _P], None]]:
     """Give a constructor the signature of another, for `help()`, editors and type checkers."""
-    return functools.wraps(vars(kind)["__init__"], assigned=("__annotations__",))  # type: ignore[return-value]
+    return functools.wraps(vars(kind)["__init__"], assigned=("__annotations__",))
 
 
 class Guard:
@@ -75,6 +76,7 @@ class Guard:
         known = [field.name for field in dataclasses.fields(Options)]
         if unknown := [name for name in given if name not in known]:
             raise ArgumentTypeError(f"A guard has no option {unknown[0]!r}. It takes {', '.join(known)}.")
+        torch_compat.check_torch()
         options = Options(**given)
         folder = None if options.output_dir is None else OutputFolder(options.output_dir)
         self._state: GuardState = GuardState(options, IncidentLog(folder, options.on_incident))

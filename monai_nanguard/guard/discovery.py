@@ -25,7 +25,7 @@ from monai_nanguard.guard.unsupported import framework_of
 _DEEPEST = 8
 _LONGEST = 64
 _LIBRARIES = {"torch", "numpy", "monai_nanguard", *sys.stdlib_module_names}
-_DATA_ITERATORS = (torch_compat.loader_iterator() or GeneratorType, GeneratorType, itertools.cycle)
+_DATA_ITERATORS = (torch_compat.loader_iterator(), GeneratorType, itertools.cycle)
 
 
 @dataclass

@@ -72,7 +72,7 @@ class Ranks:
         self._group = group
         self._own_device = next((device for device in devices if device.type != "cpu"), None)
         self.size = dist.get_world_size(group) if group else 1
-        self._all_signed_in = group is None or torch_compat.default_store() is None
+        self._all_signed_in = group is None
         if group:
             _store().set(_key(own_rank()), "")
 
@@ -147,7 +147,7 @@ class RollCall:
 
 
 def _store() -> Any:
-    return torch_compat.default_store() or dist.HashStore()
+    return torch_compat.default_store()
 
 
 def _key(rank: int) -> str:

@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 from monai.inferers import Inferer, PatchInferer, SimpleInferer, SliceInferer, SlidingWindowInferer
-from torch import Tensor, nn
+from torch import nn
 
 from monai_nanguard.errors import ArgumentTypeError, BadVolumeError
 from monai_nanguard.explain.batch import Batch
 from monai_nanguard.explain.explainer import Context, Explainer
+from monai_nanguard.explain.precision import open_autocasts, widened
 from monai_nanguard.explain.replay import Again, NoReplay
 from monai_nanguard.explain.trend import Trend
 from monai_nanguard.guard.base import Guard
@@ -26,7 +27,6 @@ from monai_nanguard.incidents.recorder import IncidentLog
 from monai_nanguard.incidents.records import some
 from monai_nanguard.logs import logger, printable
 from monai_nanguard.tensors.fused import HALF
-from monai_nanguard.tensors.nests import map_leaves
 
 _Infer = Callable[[Any, Any], Any]
 # These do nothing with a network but call it, so a function may stand in for it.
@@ -119,23 +119,16 @@ def _no_inferer(given: object) -> ArgumentTypeError:
     )
 
 
-def _autocast_devices() -> list[str]:
-    accelerator = torch.accelerator.current_accelerator()
-    kinds = ["cpu", *([accelerator.type] if accelerator else [])]
-    return [kind for kind in kinds if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)]
-
-
 def _can_leave_autocast(network: Any) -> bool:
     weights = network.parameters() if isinstance(network, nn.Module) else ()
-    return bool(_autocast_devices()) and not any(weight.dtype in HALF for weight in weights)
+    return bool(open_autocasts()) and not any(weight.dtype in HALF for weight in weights)
 
 
 def _in_float32(infer: _Infer, inputs: Any, network: Any) -> Any:
     with ExitStack() as regions:
-        for kind in _autocast_devices():
+        for kind in open_autocasts():
             regions.enter_context(torch.autocast(kind, enabled=False))
-        widened = map_leaves(inputs, lambda _, x: x.float() if isinstance(x, Tensor) and x.dtype in HALF else x)
-        return infer(widened, network)
+        return infer(widened(inputs), network)
 
 
 def _files(names: list[str | None]) -> str:

@@ -27,7 +27,7 @@ def intercepting(undo: list[Undo], kind: str, names: Sequence[str], handler: Any
     """A function that routes some methods of a module's class through the handler."""
 
     def install(module: ModuleType) -> None:
-        for name in names if hasattr(module, kind) else ():
+        for name in set(names) & set(vars(getattr(module, kind, object))):
             torch_compat.intercept(undo, getattr(module, kind), name, handler)
 
     return install

@@ -137,8 +137,7 @@ class _ProgramHooks(LoopHooks):
         self.install(undo)
         torch_compat.after_any_optimizer(undo, self._after_optimizer)
         torch_compat.intercept(undo, GradScaler, "update", self._update)
-        if iterator := torch_compat.loader_iterator():
-            torch_compat.intercept(undo, iterator, "__next__", self._fetch)
+        torch_compat.intercept(undo, torch_compat.loader_iterator(), "__next__", self._fetch)
         loaders = (_ENDLESS, "__next__", self._fetch_from_endless), (_ITERABLES, "__iter__", self._iterate)
         for table, name, handler in loaders:
             for module, kind in table.items():
