@@ -14,13 +14,13 @@ from monai.transforms import Compose
 from monai_nanguard.bundle.pipelines import Pipelines
 from monai_nanguard.bundle.section import SECTION, guard_options, make_guard, read_section
 from monai_nanguard.errors import ArgumentError, TrainingStopped
-from monai_nanguard.guard.ddp import wrappers_of
-from monai_nanguard.guard.distributed import world_size
 from monai_nanguard.handlers import engine_internals as internals
 from monai_nanguard.handlers import roles
 from monai_nanguard.handlers.nan_guard import NanGuard
 from monai_nanguard.logs import logger
 from monai_nanguard.patching import patched
+from monai_nanguard.ranks.ddp import wrappers_of
+from monai_nanguard.ranks.votes import world_size
 from monai_nanguard.scan.bundles import PREPROCESSING_IDS, first_id, follow, training_dataset_id
 
 _VALIDATION_IDS = ("validate#preprocessing", "val_transforms", "val_preprocessing")

@@ -8,13 +8,13 @@ import torch
 from torch import nn
 
 from monai_nanguard import torch_compat
+from monai_nanguard.batches.batch import Batch
 from monai_nanguard.explain import data_advice
-from monai_nanguard.explain.batch import Batch
 from monai_nanguard.explain.facts import Facts
 from monai_nanguard.explain.provenance import Blame
-from monai_nanguard.explain.result import Outcome
-from monai_nanguard.explain.symptoms import Kind
 from monai_nanguard.incidents.records import Origin
+from monai_nanguard.step.result import Outcome
+from monai_nanguard.step.symptoms import Kind
 
 HALF_WEIGHTS = (
     "Keep the weights in float32 and use torch.autocast instead of .half(). In float16, Adam's eps of 1e-8 rounds "

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from monai_nanguard.batches.batch import Batch, Field
 from monai_nanguard.explain import data_advice
-from monai_nanguard.explain.batch import Batch, Field
 from monai_nanguard.explain.facts import Diagnosis
-from monai_nanguard.explain.fault import Fault
 from monai_nanguard.incidents.records import Sample, some
+from monai_nanguard.step.fault import Fault
 from monai_nanguard.tensors.values import count_non_finite, finite_range
 
 _TIMES_USUAL = 100

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from monai_nanguard.explain import advice
 from monai_nanguard.explain.facts import Diagnosis, Facts
-from monai_nanguard.explain.fault import RuinousUpdate
-from monai_nanguard.explain.symptoms import Kind
 from monai_nanguard.incidents.records import Origin, some
+from monai_nanguard.step.fault import RuinousUpdate
+from monai_nanguard.step.symptoms import Kind
 
 
 def before_the_step(facts: Facts) -> Diagnosis | None:

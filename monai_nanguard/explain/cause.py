@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from monai_nanguard.batches.batch import Field
 from monai_nanguard.explain import advice, bad_data, bad_state
-from monai_nanguard.explain.batch import Field
 from monai_nanguard.explain.experiments import Experiments
 from monai_nanguard.explain.facts import Diagnosis, Facts, samples_at
 from monai_nanguard.explain.provenance import Blame
 from monai_nanguard.explain.replay import Replay
 from monai_nanguard.explain.sandbox import memory_of
-from monai_nanguard.explain.symptoms import Kind
+from monai_nanguard.step.symptoms import Kind
 from monai_nanguard.tensors.fused import HALF
 from monai_nanguard.tensors.values import count_non_finite
 

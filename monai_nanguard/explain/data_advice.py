@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from monai_nanguard.explain.batch import Batch, Field
+from monai_nanguard.batches.batch import Batch, Field
 from monai_nanguard.tensors.faults import is_mostly_lost
 
 IN_PLACE = "Make the step work on a copy of the batch, so that its own operators can be told from the data."

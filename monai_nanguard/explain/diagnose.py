@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 from monai_nanguard.explain import bad_data
 from monai_nanguard.explain.cause import by_replay, unreplayed, without_replay
-from monai_nanguard.explain.exceptions import in_short
 from monai_nanguard.explain.facts import Diagnosis, Facts, History, samples_at
 from monai_nanguard.explain.replay import Again, NoReplay, Replay
-from monai_nanguard.explain.result import StepResult
+from monai_nanguard.step.exceptions import in_short
+from monai_nanguard.step.result import StepResult
 
 _BURST = 10.0
 _STEPS_PER_REPLAY = 200  # An explanation costs up to ten steps, so this bounds its share of a run at 5%.

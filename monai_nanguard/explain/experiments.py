@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from monai_nanguard.batches.batch import Batch, Field
+from monai_nanguard.batches.traits import Traits
 from monai_nanguard.explain.bad_data import Outlier
-from monai_nanguard.explain.batch import Batch, Field
-from monai_nanguard.explain.exceptions import in_short, release_frames
 from monai_nanguard.explain.precision import in_float32, noting_autocast, widened
 from monai_nanguard.explain.provenance import Blame, Provenance
 from monai_nanguard.explain.replay import Replay
 from monai_nanguard.explain.sandbox import Sandbox, WouldCommunicate
-from monai_nanguard.explain.traits import Traits
+from monai_nanguard.step.exceptions import in_short, release_frames
 from monai_nanguard.tensors.nests import Path, map_leaves
 from monai_nanguard.tensors.values import finite_range
 

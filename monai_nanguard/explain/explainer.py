@@ -7,23 +7,23 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
+from monai_nanguard.batches.saved_batch import batch_record
 from monai_nanguard.explain import advice
 from monai_nanguard.explain.diagnose import Diagnoser
 from monai_nanguard.explain.environment import environment
-from monai_nanguard.explain.exceptions import in_short
 from monai_nanguard.explain.facts import Diagnosis, Facts, History
-from monai_nanguard.explain.fault import Fault
 from monai_nanguard.explain.replay import Again, NoReplay
-from monai_nanguard.explain.result import Outcome, StepResult
-from monai_nanguard.explain.saved_batch import batch_record
 from monai_nanguard.explain.saved_state import StateCopy
-from monai_nanguard.explain.start_state import Parts
-from monai_nanguard.explain.symptoms import GRADIENT_KINDS
 from monai_nanguard.explain.trend import Trend
 from monai_nanguard.incidents.files import strict
 from monai_nanguard.incidents.recorder import IncidentLog, now
 from monai_nanguard.incidents.records import WEAK_CAUSES, Incident
 from monai_nanguard.logs import logger
+from monai_nanguard.state.step_start import Parts
+from monai_nanguard.step.exceptions import in_short
+from monai_nanguard.step.fault import Fault
+from monai_nanguard.step.result import Outcome, StepResult
+from monai_nanguard.step.symptoms import GRADIENT_KINDS
 
 _BATCHES_SAVED = _STATES_SAVED = 3
 _FILES_NAMED = 32

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from monai_nanguard.explain.batch import Batch
-from monai_nanguard.explain.fault import Fault
-from monai_nanguard.explain.result import StepResult
+from monai_nanguard.batches.batch import Batch
 from monai_nanguard.explain.trend import Trend
 from monai_nanguard.incidents.records import Origin, Sample
+from monai_nanguard.step.fault import Fault
+from monai_nanguard.step.result import StepResult
 
 _STEPS_TO_BE_CALM = 5
 

@@ -18,13 +18,13 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from monai_nanguard import torch_compat
-from monai_nanguard.explain.exceptions import in_short, release_frames, reports_non_finite
-from monai_nanguard.explain.result import StepResult
 from monai_nanguard.explain.sandbox import Sandbox
-from monai_nanguard.explain.screen import Screen
-from monai_nanguard.explain.start_state import Parts, StartState, parameters_of, refill
-from monai_nanguard.explain.symptoms import GRADIENT_KINDS, Kind
 from monai_nanguard.patching import Undo, set_until, undoing
+from monai_nanguard.state.step_start import Parts, StartState, parameters_of, refill
+from monai_nanguard.step.exceptions import in_short, release_frames, reports_non_finite
+from monai_nanguard.step.result import StepResult
+from monai_nanguard.step.screen import Screen
+from monai_nanguard.step.symptoms import GRADIENT_KINDS, Kind
 from monai_nanguard.tensors.fused import LARGEST_NORM, Probe, confirmed, non_finite, non_finite_kinds
 from monai_nanguard.tensors.nests import checked_leaves, map_leaves, tensors_in
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from monai_nanguard.explain.explainer import RankReport
-from monai_nanguard.explain.fault import Fault
 from monai_nanguard.guard import policy
-from monai_nanguard.guard.finite.answers import Answers, WayBack
-from monai_nanguard.guard.snapshot import Snapshot
-from monai_nanguard.guard.snapshots import Snapshots
+from monai_nanguard.guard.answers import Answers, WayBack
 from monai_nanguard.incidents.records import Incident, Tally
 from monai_nanguard.incidents.summary import share
+from monai_nanguard.state.snapshot import Snapshot
+from monai_nanguard.state.snapshots import Snapshots
+from monai_nanguard.step.fault import Fault
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from monai_nanguard import torch_compat
 from monai_nanguard.errors import ArgumentTypeError
-from monai_nanguard.guard.finite.memory import Memory
-from monai_nanguard.guard.options import Options
+from monai_nanguard.finite.memory import Memory
 from monai_nanguard.guard.policy import Counters
 from monai_nanguard.incidents.files import FORMAT, OutputFolder, check_format
 from monai_nanguard.incidents.recorder import IncidentLog
 from monai_nanguard.incidents.records import Incident
+from monai_nanguard.options import Options
 
 _Class = TypeVar("_Class")
 _P = ParamSpec("_P")

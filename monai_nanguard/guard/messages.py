@@ -8,10 +8,10 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from monai_nanguard import torch_compat
-from monai_nanguard.guard.model_state import ModelState
 from monai_nanguard.guard.policy import Counters
 from monai_nanguard.incidents.records import Incident
 from monai_nanguard.logs import logger
+from monai_nanguard.state.training_state import ModelState
 
 HELD = "The program goes on, and this model gets no more updates."
 UPDATE_STAYS = "An update was made before the fault showed. It is finite and stays; the rest of the step was undone."

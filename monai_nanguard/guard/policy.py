@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from monai_nanguard.guard.options import MAX_CONSECUTIVE, Options
+from monai_nanguard.options import MAX_CONSECUTIVE, Options
 
 _SNAPSHOTS_TO_REFILL = 10
 LONGEST_PASS, _PASS_WITHOUT_LOADER = 1000, 100

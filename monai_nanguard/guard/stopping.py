@@ -10,20 +10,20 @@ from weakref import WeakKeyDictionary
 
 from monai_nanguard import torch_compat
 from monai_nanguard.errors import TrainingStopped
-from monai_nanguard.explain.exceptions import in_short
 from monai_nanguard.explain.explainer import with_action
 from monai_nanguard.guard import messages
 from monai_nanguard.guard.base import GuardState
-from monai_nanguard.guard.checkpoint import checkpoint_of
 from monai_nanguard.guard.detectors.state import is_usable
-from monai_nanguard.guard.distributed import own_rank
-from monai_nanguard.guard.model_state import ModelState
-from monai_nanguard.guard.snapshot import Snapshot
-from monai_nanguard.guard.snapshots import Snapshots
-from monai_nanguard.guard.watcher import Watcher
 from monai_nanguard.incidents.recorder import Recorder, now
 from monai_nanguard.incidents.records import Incident
 from monai_nanguard.logs import logger, printable
+from monai_nanguard.ranks.votes import own_rank
+from monai_nanguard.state.checkpoint import checkpoint_of
+from monai_nanguard.state.snapshot import Snapshot
+from monai_nanguard.state.snapshots import Snapshots
+from monai_nanguard.state.training_state import ModelState
+from monai_nanguard.step.exceptions import in_short
+from monai_nanguard.step.watcher import Watcher
 
 _numbers = itertools.count()
 _identities: WeakKeyDictionary[Any, int] = WeakKeyDictionary()

@@ -8,10 +8,9 @@ from typing import Any
 from ignite.engine import Engine, Events
 
 from monai_nanguard.data.loading import PartlyLoaded
-from monai_nanguard.guard.discovery import Found
-from monai_nanguard.guard.evaluation import Attempt
-from monai_nanguard.guard.predictions import EndStep
-from monai_nanguard.guard.validation import EXCLUDED_KEY, Setting, Validations
+from monai_nanguard.evaluation.predictions import EndStep
+from monai_nanguard.evaluation.run import Attempt
+from monai_nanguard.evaluation.series import EXCLUDED_KEY, Setting, Validations
 from monai_nanguard.handlers import engine_internals as internals
 from monai_nanguard.handlers.best_model import fire_without_bad_scores
 from monai_nanguard.handlers.events import NanGuardEvents
@@ -19,6 +18,7 @@ from monai_nanguard.handlers.roles import cleans_up
 from monai_nanguard.handlers.trainer_run import TrainerRun
 from monai_nanguard.handlers.voiding import Abandon, VoidMetrics
 from monai_nanguard.patching import Undo, run_all
+from monai_nanguard.state.discovery import Found
 
 _ENDINGS = (Events.TERMINATE, Events.COMPLETED)
 

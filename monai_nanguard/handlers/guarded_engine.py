@@ -11,18 +11,18 @@ from typing import Any
 from ignite.engine import Engine, Events
 
 from monai_nanguard.errors import TrainingStopped
+from monai_nanguard.evaluation.run import Attempt
+from monai_nanguard.evaluation.series import Setting, Validations, note_death
 from monai_nanguard.explain.replay import Again, NoReplay
 from monai_nanguard.guard.base import GuardState
-from monai_nanguard.guard.evaluation import Attempt
-from monai_nanguard.guard.run import Run
-from monai_nanguard.guard.step import Step, length_of
-from monai_nanguard.guard.validation import Setting, Validations, note_death
+from monai_nanguard.guard.training_run import Run
 from monai_nanguard.handlers import engine_internals as internals
 from monai_nanguard.handlers import roles
 from monai_nanguard.handlers.evaluator_run import EvaluatorRun
 from monai_nanguard.handlers.events import NanGuardEvents
 from monai_nanguard.handlers.trainer_run import TrainerRun
 from monai_nanguard.handlers.voiding import calling_trainer
+from monai_nanguard.step.step import Step, length_of
 from monai_nanguard.tensors.nests import shallow_copy
 
 _LAST_CHANCE = ("FORWARD_COMPLETED", "MODEL_COMPLETED")

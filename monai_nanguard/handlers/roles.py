@@ -16,10 +16,10 @@ from torch import nn
 from torch.utils.data import Dataset, DistributedSampler
 
 from monai_nanguard.guard.base import Guard
-from monai_nanguard.guard.discovery import Found, discover
-from monai_nanguard.guard.options import Options
-from monai_nanguard.guard.unsupported import refuse
 from monai_nanguard.handlers import engine_internals as internals
+from monai_nanguard.options import Options
+from monai_nanguard.state.discovery import Found, discover
+from monai_nanguard.unsupported import refuse
 
 ROLES = ("trainer", "evaluator", "inference")
 _DATA = ("batch", "output", "dataloader", "data_loader", "metrics", "metric_details", "logger", "state")

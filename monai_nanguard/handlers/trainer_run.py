@@ -9,16 +9,16 @@ from typing import Any
 from ignite.engine import Engine, Events
 from torch import nn
 
+from monai_nanguard.evaluation.series import note_death
 from monai_nanguard.explain.replay import Again, NoReplay
-from monai_nanguard.explain.result import StepResult
-from monai_nanguard.guard.run import Run
-from monai_nanguard.guard.step import Step, StepWatch
-from monai_nanguard.guard.validation import note_death
+from monai_nanguard.guard.training_run import Run
 from monai_nanguard.handlers import engine_internals as internals
 from monai_nanguard.handlers.events import NanGuardEvents
 from monai_nanguard.handlers.roles import cleans_up
 from monai_nanguard.handlers.voiding import Abandon, calling_trainer
 from monai_nanguard.logs import logger
+from monai_nanguard.step.result import StepResult
+from monai_nanguard.step.step import Step, StepWatch
 from monai_nanguard.tensors.nests import without_large_device_tensors
 
 _EVENTS = {

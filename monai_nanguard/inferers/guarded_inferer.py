@@ -12,20 +12,20 @@ import torch
 from monai.inferers import Inferer, PatchInferer, SimpleInferer, SliceInferer, SlidingWindowInferer
 from torch import nn
 
+from monai_nanguard.batches.batch import Batch
 from monai_nanguard.errors import ArgumentTypeError, BadVolumeError
-from monai_nanguard.explain.batch import Batch
+from monai_nanguard.evaluation.predictions import Plan, PredictionCheck, active_check, kinds_in_input
 from monai_nanguard.explain.explainer import Context, Explainer
 from monai_nanguard.explain.precision import open_autocasts, widened
 from monai_nanguard.explain.replay import Again, NoReplay
 from monai_nanguard.explain.trend import Trend
 from monai_nanguard.guard.base import Guard
-from monai_nanguard.guard.discovery import discover
-from monai_nanguard.guard.predictions import Plan, PredictionCheck, active_check, kinds_in_input
-from monai_nanguard.guard.step import Extras, Step, StepWatch
-from monai_nanguard.guard.watcher import Watcher
 from monai_nanguard.incidents.recorder import IncidentLog
 from monai_nanguard.incidents.records import some
 from monai_nanguard.logs import logger, printable
+from monai_nanguard.state.discovery import discover
+from monai_nanguard.step.step import Extras, Step, StepWatch
+from monai_nanguard.step.watcher import Watcher
 from monai_nanguard.tensors.fused import HALF
 
 _Infer = Callable[[Any, Any], Any]

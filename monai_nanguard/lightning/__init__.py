@@ -7,13 +7,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from monai_nanguard.errors import NanGuardError
+from monai_nanguard.evaluation.series import note_death
 from monai_nanguard.guard.base import Guard, with_options
-from monai_nanguard.guard.unsupported import refuse
-from monai_nanguard.guard.validation import note_death
 from monai_nanguard.lightning import internals
 from monai_nanguard.lightning.evaluation import GuardedLoop
 from monai_nanguard.lightning.fit import Fit
 from monai_nanguard.logs import logger
+from monai_nanguard.unsupported import refuse
 
 __all__ = ["NanGuardCallback"]
 

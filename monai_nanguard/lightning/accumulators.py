@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from monai_nanguard.explain.start_state import refill
 from monai_nanguard.lightning import internals
 from monai_nanguard.patching import Undo
+from monai_nanguard.state.step_start import refill
 
 _LARGEST_COPIED = 1 << 20  # Elements. Every step pays for the copy, and FID's state is larger than many networks.
 _LARGEST_SUM, _MOST_ENTRIES, _DEEPEST = 1 << 14, 256, 2

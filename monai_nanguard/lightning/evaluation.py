@@ -13,16 +13,16 @@ import torch
 from torch import Tensor
 
 from monai_nanguard.errors import TrainingStopped
+from monai_nanguard.evaluation.run import Attempt, Evaluation
+from monai_nanguard.evaluation.series import EXCLUDED_KEY, Setting, Validations
 from monai_nanguard.explain.replay import Again, NoReplay
 from monai_nanguard.guard.base import Guard, GuardState
-from monai_nanguard.guard.discovery import Found, discover
-from monai_nanguard.guard.evaluation import Attempt, Evaluation
-from monai_nanguard.guard.run import Run
-from monai_nanguard.guard.step import Step
-from monai_nanguard.guard.validation import EXCLUDED_KEY, Setting, Validations
+from monai_nanguard.guard.training_run import Run
 from monai_nanguard.lightning import accumulators, internals
 from monai_nanguard.lightning.fit import ignore, muted
 from monai_nanguard.patching import Undo, run_all, set_until, undoing
+from monai_nanguard.state.discovery import Found, discover
+from monai_nanguard.step.step import Step
 from monai_nanguard.tensors.nests import shallow_copy
 
 # A step also returns and logs scores, and parts of a loss, which are NaN in healthy runs.

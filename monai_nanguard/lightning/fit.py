@@ -10,11 +10,11 @@ from typing import Any
 
 from monai_nanguard.explain.replay import Again, NoReplay
 from monai_nanguard.guard.base import Guard, GuardState
-from monai_nanguard.guard.discovery import Found, discover
-from monai_nanguard.guard.run import Run
-from monai_nanguard.guard.step import Step
+from monai_nanguard.guard.training_run import Run
 from monai_nanguard.lightning import accumulators, internals
 from monai_nanguard.patching import Undo, patched, run_all, set_until, undoing
+from monai_nanguard.state.discovery import Found, discover
+from monai_nanguard.step.step import Step
 from monai_nanguard.tensors.nests import shallow_copy, without_large_device_tensors
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from monai_nanguard.explain.traits import measure
-from monai_nanguard.guard.step import length_of
+from monai_nanguard.batches.traits import measure
 from monai_nanguard.loops.recording import is_copy
+from monai_nanguard.step.step import length_of
 from monai_nanguard.tensors.nests import leaves, shallow_copy
 from monai_nanguard.tensors.values import all_finite
 

@@ -11,11 +11,11 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from monai_nanguard import torch_compat
-from monai_nanguard.explain.exceptions import always_passes
-from monai_nanguard.guard.accumulation import FIRST_STEPS
-from monai_nanguard.guard.options import hookable
 from monai_nanguard.loops.loop import Loop
+from monai_nanguard.options import hookable
 from monai_nanguard.patching import Undo
+from monai_nanguard.step.accumulation import FIRST_STEPS
+from monai_nanguard.step.exceptions import always_passes
 
 
 class LoopHooks:

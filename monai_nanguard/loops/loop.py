@@ -12,11 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from monai_nanguard.explain.exceptions import in_short
 from monai_nanguard.explain.replay import Again, NoReplay
-from monai_nanguard.explain.start_state import parameters_of
 from monai_nanguard.guard.base import GuardState
-from monai_nanguard.guard.step import Step
 from monai_nanguard.loops.arithmetic import Arithmetic
 from monai_nanguard.loops.batches import Batches
 from monai_nanguard.loops.models import Model, Models
@@ -24,6 +21,9 @@ from monai_nanguard.loops.networks import Network, Networks
 from monai_nanguard.loops.open_step import OpenStep
 from monai_nanguard.loops.recording import Recording
 from monai_nanguard.loops.threads import owner
+from monai_nanguard.state.step_start import parameters_of
+from monai_nanguard.step.exceptions import in_short
+from monai_nanguard.step.step import Step
 from monai_nanguard.tensors.fused import device_is_lost
 
 _MOST_PARTNERS = 8  # More optimizers than this on one batch are separate models, and no GAN.

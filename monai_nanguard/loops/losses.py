@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from monai_nanguard import torch_compat
-from monai_nanguard.guard.discovery import variables_of
+from monai_nanguard.state.discovery import variables_of
 from monai_nanguard.tensors.nests import tensors_in
 from monai_nanguard.tensors.values import all_finite
 

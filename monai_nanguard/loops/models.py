@@ -12,11 +12,11 @@ from torch.optim import Optimizer
 
 from monai_nanguard import torch_compat
 from monai_nanguard.guard.base import GuardState
-from monai_nanguard.guard.discovery import Found
-from monai_nanguard.guard.run import Run
 from monai_nanguard.guard.stopping import forget_identity
+from monai_nanguard.guard.training_run import Run
 from monai_nanguard.loops.first_use import note_guarded
 from monai_nanguard.loops.registry import Registry
+from monai_nanguard.state.discovery import Found
 
 _ANCHOR = "_guarded_run"
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from monai_nanguard.explain.start_state import parameters_of
 from monai_nanguard.loops.registry import Registry
+from monai_nanguard.state.step_start import parameters_of
 from monai_nanguard.tensors.nests import tensors_in
 
 

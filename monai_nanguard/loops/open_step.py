@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from monai_nanguard.explain.start_state import parameters_of
 from monai_nanguard.guard.policy import LONGEST_PASS
-from monai_nanguard.guard.step import Step
 from monai_nanguard.loops.losses import Losses
 from monai_nanguard.loops.models import Model, Models
 from monai_nanguard.loops.networks import Networks
 from monai_nanguard.loops.recording import Recording
+from monai_nanguard.state.step_start import parameters_of
+from monai_nanguard.step.step import Step
 
 _SHORTEST_FOLD = 20  # Meta-learning reloads its weights and makes a new optimizer every few steps.
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from monai_nanguard import torch_compat
 from monai_nanguard.explain.precision import open_autocasts
 from monai_nanguard.explain.replay import Again, NoReplay
-from monai_nanguard.explain.start_state import RandomState
+from monai_nanguard.state.step_start import RandomState
 from monai_nanguard.tensors.memory import bare
 from monai_nanguard.tensors.nests import Path, leaves, map_leaves
 from monai_nanguard.tensors.values import all_finite

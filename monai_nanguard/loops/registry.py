@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from monai_nanguard import torch_compat
-from monai_nanguard.explain.start_state import parameters_of
-from monai_nanguard.guard.copies import Shapes, shapes_of
-from monai_nanguard.guard.options import hookable
+from monai_nanguard.options import hookable
 from monai_nanguard.patching import Undo
+from monai_nanguard.state.copies import Shapes, shapes_of
+from monai_nanguard.state.step_start import parameters_of
 
 _SEARCH_SECONDS, _SEARCH_SHARE = 5.0, 0.01
 _NEWEST = 16

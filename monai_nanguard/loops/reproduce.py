@@ -16,19 +16,14 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from monai_nanguard import torch_compat
+from monai_nanguard.batches.batch import Arguments
 from monai_nanguard.errors import ArgumentError, ArgumentTypeError, NanGuardError
-from monai_nanguard.explain.batch import Arguments
 from monai_nanguard.explain.explainer import Context, Explainer
 from monai_nanguard.explain.facts import History
 from monai_nanguard.explain.replay import Again, Replay
-from monai_nanguard.explain.result import StepResult
-from monai_nanguard.explain.start_state import RandomState
 from monai_nanguard.explain.stop_at_origin import at_users_line, error_at_origin
 from monai_nanguard.explain.trend import Trend
 from monai_nanguard.guard.base import Guard
-from monai_nanguard.guard.discovery import Found, discover
-from monai_nanguard.guard.step import Extras, Step, StepWatch
-from monai_nanguard.guard.watcher import Watcher
 from monai_nanguard.incidents.recorder import IncidentLog
 from monai_nanguard.incidents.records import Incident
 from monai_nanguard.logs import logger
@@ -36,6 +31,11 @@ from monai_nanguard.loops.restoring import SavedState, read_state
 from monai_nanguard.loops.step_guard import StepGuard
 from monai_nanguard.loops.threads import owned_by
 from monai_nanguard.patching import set_until, undoing
+from monai_nanguard.state.discovery import Found, discover
+from monai_nanguard.state.step_start import RandomState
+from monai_nanguard.step.result import StepResult
+from monai_nanguard.step.step import Extras, Step, StepWatch
+from monai_nanguard.step.watcher import Watcher
 from monai_nanguard.tensors.nests import shallow_copy
 
 

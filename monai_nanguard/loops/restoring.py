@@ -17,14 +17,14 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from monai_nanguard import torch_compat
+from monai_nanguard.batches.batch import Arguments
 from monai_nanguard.errors import ArgumentError, NanGuardError
-from monai_nanguard.explain.batch import Arguments
-from monai_nanguard.explain.exceptions import in_short
 from monai_nanguard.explain.saved_state import is_trained, named_modules, named_slots, with_state
-from monai_nanguard.explain.start_state import Parts, RandomState, overwrite, parameters_of
 from monai_nanguard.incidents.files import check_format
 from monai_nanguard.incidents.records import Story, some
 from monai_nanguard.logs import logger
+from monai_nanguard.state.step_start import Parts, RandomState, overwrite, parameters_of
+from monai_nanguard.step.exceptions import in_short
 
 _KEYS = ("networks", "optimizers", "scalers", "batch", "batch_types", "random", "history")
 _DEVICE_OPTIONS = ("fused", "foreach", "capturable")  # These belong to the machine, not to the training.

@@ -13,18 +13,18 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from monai_nanguard import torch_compat
+from monai_nanguard.batches.batch import Arguments
 from monai_nanguard.errors import ArgumentTypeError, NanGuardError
-from monai_nanguard.explain.batch import Arguments
 from monai_nanguard.explain.replay import Again
 from monai_nanguard.guard.base import Guard, with_options
-from monai_nanguard.guard.discovery import Found, discover, discover_in_frame
-from monai_nanguard.guard.run import Run
-from monai_nanguard.guard.step import Step
+from monai_nanguard.guard.training_run import Run
 from monai_nanguard.loops.first_use import note_guarded
 from monai_nanguard.loops.hooks import LoopHooks
 from monai_nanguard.loops.loop import Loop
 from monai_nanguard.loops.threads import owned_by, owner
 from monai_nanguard.patching import undoing
+from monai_nanguard.state.discovery import Found, discover, discover_in_frame
+from monai_nanguard.step.step import Step
 from monai_nanguard.tensors.nests import leaves, shallow_copy
 
 P = ParamSpec("P")

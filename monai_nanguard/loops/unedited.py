@@ -21,9 +21,7 @@ from torch.utils.data import get_worker_info
 
 from monai_nanguard import torch_compat
 from monai_nanguard.errors import TrainingStopped
-from monai_nanguard.explain.exceptions import in_short
 from monai_nanguard.guard.base import Guard, GuardState, with_options
-from monai_nanguard.guard.distributed import own_rank
 from monai_nanguard.incidents.recorder import Recorder
 from monai_nanguard.logs import logger
 from monai_nanguard.loops import first_use, frameworks
@@ -33,6 +31,8 @@ from monai_nanguard.loops.loop import Loop
 from monai_nanguard.loops.predictions import Predictions
 from monai_nanguard.loops.threads import unguarded, warn_of_other_threads
 from monai_nanguard.patching import Undo, run_all
+from monai_nanguard.ranks.votes import own_rank
+from monai_nanguard.step.exceptions import in_short
 
 # Loaders that take their batches from torch's on another thread, or ahead of time.
 _ITERABLES = {"monai.data.thread_buffer": "ThreadBuffer", "accelerate.data_loader": "DataLoaderShard"}

@@ -6,7 +6,7 @@ from monai.data import MetaTensor, list_data_collate
 from monai.transforms import Compose, ConcatItemsd, Lambda, Lambdad, LoadImaged, NormalizeIntensityd, SelectItemsd
 
 from monai_nanguard import StepGuard, trace_transforms
-from monai_nanguard.explain.traits import measure
+from monai_nanguard.batches.traits import measure
 from tests.support import NAN
 
 

@@ -14,7 +14,7 @@ from torch.distributions import Normal
 from torch.optim import SGD
 
 from monai_nanguard import StepGuard, trace_transforms
-from monai_nanguard.explain.batch import Arguments, Batch
+from monai_nanguard.batches.batch import Arguments, Batch
 from monai_nanguard.report.training import write_report
 from tests.explain.faults import Apply
 from tests.explain.task import Task, cases, mse, small_net

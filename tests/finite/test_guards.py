@@ -11,7 +11,7 @@ from benchmarks.faults.finite.faulty import FAULTY, reschedule, spoil, without_n
 from benchmarks.faults.finite.healthy import HEALTHY
 from benchmarks.faults.finite.run import Run, adam, cross_entropy, dice_loss, sgd
 from monai_nanguard import SafeTerminateOnNan, StepGuard, TrainingStopped
-from monai_nanguard.guard.detectors.movement import Movement
+from monai_nanguard.finite.movement import Movement
 from monai_nanguard.incidents.files import read_incidents
 from monai_nanguard.tensors.fused import Probe
 from tests.finite.guards import GUARDS, block, decorator, ignite, unedited

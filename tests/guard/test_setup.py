@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import SGD
 
 from monai_nanguard import NanGuard, NanGuardError, StepGuard
-from monai_nanguard.guard.discovery import discover
+from monai_nanguard.state.discovery import discover
 from tests.support import NAN, is_finite, make_batches, make_net, make_step, state_of, warnings_in
 
 NET, OTHER_NET = make_net(), make_net()

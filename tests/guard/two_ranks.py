@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD, Adam
 
 from monai_nanguard import NanGuard, NanGuardError, SafeTerminateOnNan, StepGuard
-from monai_nanguard.guard import distributed
+from monai_nanguard.ranks import votes as distributed
 from tests import support
 from tests.support import INF, NAN, make_step, make_trainer, nan_gradient, without
 

@@ -10,10 +10,10 @@ from typing import Any
 from torch import Tensor
 
 from monai_nanguard import torch_compat
-from monai_nanguard.explain.batch import Field
-from monai_nanguard.explain.screen import Screen
-from monai_nanguard.explain.start_state import Parts
-from monai_nanguard.explain.traits import Traits, measure
+from monai_nanguard.batches.batch import Field
+from monai_nanguard.batches.traits import Traits, measure
+from monai_nanguard.state.step_start import Parts
+from monai_nanguard.step.screen import Screen
 from monai_nanguard.tensors.fused import non_finite
 from monai_nanguard.tensors.memory import can_be_non_finite
 from monai_nanguard.tensors.nests import leaves

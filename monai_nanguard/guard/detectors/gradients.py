@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from monai_nanguard import torch_compat
-from monai_nanguard.explain.symptoms import Kind, Symptom
+from monai_nanguard.step.symptoms import Kind, Symptom
 from monai_nanguard.tensors.fused import LARGEST_NORM, Probe, confirmed
 from monai_nanguard.tensors.memory import bare
 from monai_nanguard.tensors.values import finite_range

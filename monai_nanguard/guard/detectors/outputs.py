@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from monai_nanguard.explain.symptoms import Kind, Symptom
+from monai_nanguard.step.symptoms import Kind, Symptom
 from monai_nanguard.tensors.fused import Numbers, Probe, non_finite_kinds
 from monai_nanguard.tensors.memory import bare, can_be_non_finite
 from monai_nanguard.tensors.nests import Path, checked_leaves, spell

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from monai_nanguard import torch_compat
-from monai_nanguard.explain.fault import RuinousUpdate
-from monai_nanguard.explain.result import Update
-from monai_nanguard.explain.start_state import StartState, parameters_of
-from monai_nanguard.explain.symptoms import Kind, Symptom
-from monai_nanguard.guard.model_state import ModelState, state_of
+from monai_nanguard.state.step_start import StartState, parameters_of
+from monai_nanguard.state.training_state import ModelState, state_of
+from monai_nanguard.step.fault import RuinousUpdate
+from monai_nanguard.step.result import Update
+from monai_nanguard.step.symptoms import Kind, Symptom
 from monai_nanguard.tensors.fused import HALF, Numbers, Probe, confirmed, non_finite_kinds
 
 

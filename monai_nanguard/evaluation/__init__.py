@@ -1,0 +1,1 @@
+"""Validation and inference: a bad prediction reaches no metric and no writer."""

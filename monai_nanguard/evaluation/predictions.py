@@ -1,0 +1,311 @@
+"""Checks what networks return, before an argmax, a threshold or a writer can hide or store it."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import Any
+from weakref import WeakKeyDictionary, ref
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from monai_nanguard import torch_compat
+from monai_nanguard.batches.batch import Batch
+from monai_nanguard.explain.replay import Again
+from monai_nanguard.patching import undoing
+from monai_nanguard.step.symptoms import Kind, Symptom
+from monai_nanguard.tensors.fused import Probe, non_finite, non_finite_kinds
+from monai_nanguard.tensors.memory import bare, can_be_non_finite, has_torch_kernels
+from monai_nanguard.tensors.nests import checked_leaves, leaves, spell
+
+_WRITERS = ("SaveImage", "SaveClassificationd")
+_MOST_NAMED = 16
+_MOST_WAITING = 64
+
+# Of nested checks, such as a GuardedInferer's inside an evaluator's, only the innermost looks.
+active_check: ContextVar[PredictionCheck | None] = ContextVar("active_check", default=None)
+_returns_floats: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
+
+
+class EndStep(BaseException):
+    """Ends a step whose prediction is bad. No `except Exception` in the step may swallow it."""
+
+
+class _Inside(Enum):
+    """What becomes of the modules that are called inside the running one."""
+
+    CHECKED = "they are networks in their own right"
+    ON_TRIAL = "they count if the running one turns out to return no floats, as after an argmax"
+    IGNORED = "they are its layers"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How one step's predictions are checked.
+
+    Attributes:
+        networks: Modules to check even though they have no parameters.
+        containers: Modules whose children are networks in their own right.
+        bad_input: `"NaN"`, `"Inf"` or both, if the input holds them. Each call of a network is then judged at once.
+        ends_step: Whether a network's bad output raises `EndStep`, if it is known in time.
+        may_train: Whether the step may turn out to be a training step, so that it goes on if it records gradients.
+        reads_early: Whether to judge the first call at once, and every call on the CPU, where reading is free.
+        minus_inf_is_bad: In a replay, whether the step had failed for an output of nothing but -Inf.
+        replayed_calls: Makes this a replay, which writes nothing, and ends after so many calls unless that is 0.
+    """
+
+    networks: tuple[nn.Module, ...] = ()
+    containers: tuple[nn.Module, ...] = ()
+    bad_input: str = ""
+    ends_step: bool = False
+    may_train: bool = False
+    reads_early: bool = False
+    minus_inf_is_bad: bool = False
+    replayed_calls: int | None = None
+
+
+def kinds_in_input(batch: Batch) -> str:
+    """The kinds of non-finite values in a batch, apart from its targets."""
+    bad = non_finite(field.tensor for field in batch.fields if field.role != "target")
+    return " ".join(str(non_finite_kinds(tensor)) for tensor in bad)
+
+
+class PredictionCheck:
+    """Checks the predictions of one step. However many windows there are, it keeps only a few numbers.
+
+    A prediction is bad if it holds NaN or +Inf, or nothing but -Inf. Some -Inf is how logits are masked, unless it is
+    in a loss or a vector, or the input holds Inf.
+
+    Attributes:
+        network_failed: Whether a network's own output was bad.
+        input_was_finite: Whether that network is known to have been given finite values.
+        bad_values: In a replay, the bad tensors and numbers.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.network_failed = self.input_was_finite = self._saw_minus_inf = False
+        self.bad_values: list[Any] = []
+        self._peaks: dict[tuple[str, torch.device], Tensor] = {}
+        self._waiting: list[tuple[str, Tensor]] = []
+        self._outputs: list[tuple[str, Tensor]] = []
+        self._seen: dict[int, ref[Tensor]] = {}
+        self._bad_outputs: dict[str, str] = {}
+        self._bad_networks: dict[str, str] = {}
+        self._inside, self._depth, self._calls = _Inside.CHECKED, 0, 0
+
+    @contextmanager
+    def watching(self, every_call: bool = True) -> Iterator[None]:
+        """Check the networks that this thread calls inside, and keep bad predictions from MONAI's writers.
+
+        Without `every_call`, only a network from `around` is checked, which saves milliseconds of patching.
+        """
+        with undoing() as undo:
+            outer = active_check.get()
+            undo.append(lambda: active_check.set(outer))
+            active_check.set(self)
+            if every_call:
+                torch_compat.intercept(undo, nn.Module, "__call__", self._call)
+                for name in _WRITERS if (transforms := sys.modules.get("monai.transforms")) else ():
+                    torch_compat.intercept(undo, getattr(transforms, name), "__call__", self._write)
+            with suppress(EndStep):
+                yield
+
+    def around(self, network: Any) -> Callable[..., Any] | None:
+        """A function that calls the network and checks its output, if it is known that nothing inside needs a check."""
+        if not isinstance(network, nn.Module) or self._classify(network) != (True, _Inside.IGNORED):
+            return None
+
+        name, is_routine = _name_of(network), self.plan == Plan(self.plan.networks)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            output = network(*args, **kwargs)
+            # A slice takes little time and leaves the caches cold, so all but its one reduction is put off.
+            try:
+                with torch_compat.without_subclasses():
+                    peak = Tensor.amax(output) if is_routine else None
+            except Exception:  # It is no dense, real tensor with values.
+                peak = None
+            if peak is None:
+                self._after_call(network, (args, kwargs), output, None)
+                return output
+            self._calls += 1
+            self._waiting.append((name, peak))
+            if len(self._waiting) >= _MOST_WAITING:
+                self._take_in_waiting()
+            return output
+
+        return call
+
+    @torch_compat.passed_over
+    def _call(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        outer = self._inside
+        if outer is _Inside.IGNORED or active_check.get() is not self:
+            return call(module, *args, **kwargs)
+        is_network, self._inside = self._classify(module)
+        peaks, is_on_trial = self._peaks, self._inside is _Inside.ON_TRIAL
+        self._peaks, self._depth = {} if is_on_trial else peaks, self._depth + 1
+        try:
+            output = call(module, *args, **kwargs)
+        finally:
+            inner_peaks, self._peaks = self._peaks, peaks if is_on_trial else self._peaks
+            self._inside, self._depth = outer, self._depth - 1
+        if is_network:
+            self._after_call(module, (args, kwargs), output, inner_peaks if is_on_trial else None)
+        return output
+
+    @torch_compat.never_compiled
+    def _classify(self, module: nn.Module) -> tuple[bool, _Inside]:
+        kind = type(module)
+        if torch_compat.is_being_traced():
+            return False, _Inside.IGNORED
+        if hasattr(kind, "compute") or any(base.__name__.endswith("Loss") for base in kind.__mro__):
+            return False, _Inside.IGNORED  # A metric is NaN for an empty mask.
+        is_network = isinstance(module, torch.jit.ScriptModule) or module in self.plan.networks
+        is_network = is_network or next(module.parameters(), None) is not None
+        if self._inside is _Inside.ON_TRIAL or torch_compat.is_compiled(module):
+            return is_network, _Inside.IGNORED
+        # MONAI's detectors keep theirs as `network`, and drop the boxes whose score is NaN.
+        wraps = isinstance(module, nn.parallel.DistributedDataParallel) or "network" in dict(module.named_children())
+        if not is_network or wraps or module in self.plan.containers or _returns_floats.get(module) is False:
+            return is_network, _Inside.CHECKED
+        return True, _Inside.IGNORED if module in _returns_floats else _Inside.ON_TRIAL
+
+    @torch_compat.never_compiled
+    def _after_call(self, module: nn.Module, given: Any, output: Any, inner_peaks: dict[Any, Tensor] | None) -> None:
+        floats = [leaf for _, leaf in checked_leaves(output) if isinstance(leaf, Tensor) and can_be_non_finite(leaf)]
+        if inner_peaks is not None:
+            _returns_floats[module] = bool(floats)
+            for (name, _), peak in () if floats else inner_peaks.items():
+                self._keep_highest(name, peak)
+        plan = self.plan
+        for leaf in floats:
+            if (own := _peak(leaf, "Inf" in plan.bad_input)) is not None:
+                self._keep_highest(_name_of(module), own)
+                if plan.replayed_calls is not None and _is_bad(float(own), plan.minus_inf_is_bad):
+                    self.bad_values.append(leaf)
+        if self._depth:  # DistributedDataParallel must finish its forward pass.
+            return
+        self._calls += 1
+        is_early = plan.reads_early and (self._calls == 1 or all(leaf.is_cpu for leaf in floats))
+        if (plan.bad_input or is_early) and not self.network_failed and self._read(is_last=False):
+            self.input_was_finite = not any(non_finite_kinds(leaf) for _, leaf in leaves(given))
+        ends_step = plan.ends_step and not (plan.may_train and torch.is_grad_enabled())
+        if (self.network_failed and ends_step) or self.bad_values or self._calls == plan.replayed_calls:
+            raise EndStep
+
+    def _keep_highest(self, name: str, peak: Tensor) -> None:
+        before = self._peaks.get((name, peak.device))
+        self._peaks[name, peak.device] = peak if before is None else torch.maximum(before, peak)
+
+    def _take_in_waiting(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for name, peak in waiting:
+            if peak.is_floating_point() and not peak.is_meta:
+                self._keep_highest(name, peak.detach())
+
+    def _write(self, write: Callable[..., Any], writer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self.plan.replayed_calls is None and not self.is_bad():
+            return write(writer, *args, **kwargs)
+        return args[0] if args else kwargs.get("img", kwargs.get("data"))  # Both writers return what they are given.
+
+    def observe(self, output: Any) -> None:
+        """Check an output of the step too."""
+        for path, leaf in checked_leaves(output):
+            name = spell(path, "" if path and isinstance(path[0], str) else "the output")
+            if isinstance(leaf, Tensor):
+                if self._seen.get(id(leaf), lambda: None)() is leaf:
+                    continue
+                self._seen[id(leaf)] = ref(leaf)
+            is_strict = "Inf" in self.plan.bad_input or "loss" in name.lower() or getattr(leaf, "ndim", 0) < 2
+            if can_be_non_finite(leaf) and (peak := _peak(leaf, is_strict)) is not None:
+                self._outputs.append((name, peak))
+                if self.plan.replayed_calls is not None and not math.isfinite(peak):
+                    self.bad_values.append(leaf)
+
+    def take_over(self, inner: PredictionCheck) -> None:
+        """Count the failure that a nested check has found as a network's."""
+        self._bad_networks.update({**inner._bad_networks, **inner._bad_outputs})
+        self.network_failed, self.input_was_finite = True, not inner.plan.bad_input
+
+    def is_bad(self) -> bool:
+        """Whether anything so far was bad. This reads from the device, if anything is new."""
+        return self._read(is_last=True) or bool(self._bad_outputs)
+
+    def _read(self, is_last: bool) -> bool:
+        """Returns `network_failed`. One window may be all -Inf, so only the last read takes that for a fault."""
+        self._take_in_waiting()
+        probe, outputs, self._outputs = Probe(), self._outputs, []
+        queued = [(self._bad_outputs, name, probe.copy(peak)) for name, peak in outputs]
+        queued += [(self._bad_networks, name, probe.copy(peak)) for (name, _), peak in self._peaks.items()]
+        probe.read()
+        for bad, name, numbers in queued:
+            (value,) = numbers.values
+            if _is_bad(value, is_last) and len(bad) < _MOST_NAMED:
+                self._saw_minus_inf |= value == -math.inf
+                bad.setdefault(name, str(non_finite_kinds(value)))
+        if is_last:
+            self._peaks.clear()
+        self.network_failed = bool(self._bad_networks)
+        return self.network_failed
+
+    def symptoms(self) -> list[Symptom]:
+        """What `is_bad` has found."""
+        names: dict[str, list[str]] = {}
+        for name, kinds in (self._bad_outputs or self._bad_networks).items():
+            names.setdefault(kinds, []).append(name)
+        return [Symptom(Kind.OUTPUT, tuple(places), kinds) for kinds, places in names.items()]
+
+    def replayable(self, again: Again) -> Again:
+        """The step as a replay that sees the same faults. It ends where this one did, ahead of any writer."""
+        plan = replace(
+            self.plan,
+            ends_step=False,
+            minus_inf_is_bad=self._saw_minus_inf,
+            replayed_calls=self._calls if self.network_failed else 0,
+        )
+
+        def run(batch: Any) -> list[Any]:
+            check = PredictionCheck(plan)
+            with check.watching():
+                check.observe(again.run(batch))
+                check.observe(again.peek())
+            return check.bad_values
+
+        return Again(run, is_whole=again.is_whole)
+
+
+def _is_bad(peak: float, minus_inf_is_bad: bool) -> bool:
+    return not math.isfinite(peak) and (minus_inf_is_bad or peak != -math.inf)
+
+
+def _name_of(network: nn.Module) -> str:
+    inner = torch_compat.uncompiled(network)
+    return f"the output of {getattr(inner, 'original_name', type(inner).__name__)}"
+
+
+def _peak(values: Any, is_strict: bool) -> Tensor | None:
+    """The highest value, or with `is_strict` the largest magnitude. NaN wins. It allocates only this number."""
+    if not isinstance(values, Tensor):
+        array = np.asarray(values)
+        highest = (np.abs(array) if is_strict or array.dtype.kind == "c" else array).max() if array.size else 0
+        return torch.tensor(float(highest), dtype=torch.float64, device="cpu")
+    with torch.no_grad(), torch_compat.without_subclasses():
+        dense = bare(values, stored_only=True)
+        if not dense.numel() or dense.is_meta:
+            return None
+        if not has_torch_kernels(dense):
+            dense = dense.abs() if dense.is_complex() else dense.float()
+        return torch.maximum(dense.amax(), -dense.amin()) if is_strict else dense.amax()
+
+
+def parameterless(networks: Iterable[nn.Module]) -> tuple[nn.Module, ...]:
+    """Those of the networks that a `Plan` must name."""
+    return tuple(network for network in networks if next(network.parameters(), None) is None)

@@ -1,0 +1,284 @@
+"""One run of a validation or an inference: its steps are watched, and a bad batch is narrowed down to its bad cases."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from monai_nanguard import torch_compat
+from monai_nanguard.batches.batch import Batch
+from monai_nanguard.data.loading import PartlyLoaded, Unloaded, listed_paths
+from monai_nanguard.data.splitting import CannotSplit, select
+from monai_nanguard.errors import NanGuardError
+from monai_nanguard.evaluation.predictions import EndStep, Plan, PredictionCheck, kinds_in_input, parameterless
+from monai_nanguard.explain.explainer import Context, Explainer, RankReport
+from monai_nanguard.explain.replay import Again, NoReplay
+from monai_nanguard.guard.base import GuardState
+from monai_nanguard.incidents.recorder import now
+from monai_nanguard.incidents.records import Incident, Sample
+from monai_nanguard.ranks.votes import world_size
+from monai_nanguard.step.exceptions import always_passes, release_frames
+from monai_nanguard.step.fault import Fault
+from monai_nanguard.step.result import StepResult
+from monai_nanguard.step.step import Extras, Step, StepWatch
+from monai_nanguard.step.watcher import Watcher
+from monai_nanguard.tensors.fused import device_is_lost, non_finite_kinds
+from monai_nanguard.tensors.nests import shallow_copy
+
+_NAME_THE_OPTION = ' With bad_cases="exclude", the guard leaves such a case out and scores the others.'
+_FOR_UNLOADED = "Replace the file, or drop the case from the list. `nanguard scan` finds all such files."
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One call of the step, on a batch or on a part of it.
+
+    Attributes:
+        damaged: If the result is bad, the non-finite or blank samples that can account for it.
+        can_split: Whether the step can be called again on a part of the batch.
+    """
+
+    result: StepResult
+    again: Again | NoReplay
+    damaged: tuple[int, ...] = ()
+    can_split: bool = False
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """An incident, still without an action, and the names of the cases that it cost."""
+
+    incident: Incident
+    cases: tuple[str, ...]
+
+
+@dataclass
+class Findings:
+    """What one rank has met in a run.
+
+    Attributes:
+        fatal: The failure that leaves the run without a result.
+        left_out: The cases that were left out.
+        cases: How many cases there were.
+        good_steps: How many calls of the step gave a good result.
+    """
+
+    fatal: RankReport | None = None
+    left_out: list[LeftOut] = field(default_factory=list)
+    cases: int = 0
+    good_steps: int = 0
+
+
+# Calls the step, through `Evaluation.watch`, on a batch that holds these positions of the loader's batch.
+TryBatch = Callable[[Any, Sequence[int]], Attempt]
+
+
+class Evaluation:
+    """The steps of one run.
+
+    Args:
+        context: Gives an explanation its place in the run.
+        talks_to_ranks: Whether the step has collectives of its own, or `None` until a step has shown it. Such a step
+            must be called exactly once for each batch, and to its end.
+        containers: See `Plan`.
+
+    Attributes:
+        check: That of the step that is running now.
+    """
+
+    def __init__(
+        self,
+        guard: GuardState,
+        watcher: Watcher,
+        explainer: Explainer,
+        context: Callable[[], Context],
+        is_inference: bool,
+        talks_to_ranks: bool | None,
+        containers: tuple[nn.Module, ...] = (),
+    ) -> None:
+        self._guard, self.watcher, self._explainer, self._context = guard, watcher, explainer, context
+        self.is_inference, self.talks_to_ranks = is_inference, talks_to_ranks
+        options, networks = guard.options, watcher.model.parts.networks
+        self.leaves_out = options.policy != "stop" if is_inference else options.bad_cases == "exclude"
+        self._plan = Plan(parameterless(networks), containers, reads_early=is_inference)
+        self._modules = [module for network in networks for module in network.modules()]
+        self.findings = Findings()
+        self.check: PredictionCheck | None = None
+        self._is_first_step = True
+        self._listed: dict[int, str] = {}  # By position in the loader's batch.
+
+    def run_batch(self, batch: Any, try_batch: TryBatch, iteration: int, epoch: int) -> None:
+        """Give the batch to `try_batch`, and after a bad result those parts of it that may still give a good one."""
+        positions: Sequence[int] | None = None
+        if isinstance(batch, PartlyLoaded):
+            if batch.batch is None and self.talks_to_ranks:
+                raise NanGuardError(f"{batch.unloaded[0].reason}. The other ranks wait for its step, so fix the case.")
+            for case in batch.unloaded:
+                self._note_unloaded(case, iteration, epoch)
+            if batch.batch is None:
+                return
+            batch, positions = batch.batch, batch.positions
+        size, kept = max(Batch(batch).size, 1), shallow_copy(batch)
+        self.findings.cases += size
+        positions = positions if positions and len(positions) == size else range(size)
+        attempt = try_batch(batch, positions)
+        if attempt.result.is_bad:
+            paths = listed_paths(kept)
+            self._listed = dict(zip(positions, paths, strict=True)) if len(paths) == size else {}
+            self._narrow_down(kept, positions, attempt, try_batch)
+            self._guard.last_step_ok = False
+
+    def watch(
+        self,
+        step: Step,
+        call: Callable[[], Any],
+        checked: Callable[[Any], Any],
+        again: Again | NoReplay,
+        may_train: bool = False,
+    ) -> tuple[Any, Attempt]:
+        """Call the step. `checked` picks from its output. If it `may_train`, an update makes it a training step."""
+        self._explainer.before_step(self.watcher.model.parts)
+        watch = StepWatch(self.watcher, step, Extras(check_weights=self._is_first_step))  # Nothing changes them.
+        ends_step = (self.leaves_out or self.is_inference) and self.talks_to_ranks is False
+        plan = replace(
+            self._plan,
+            bad_input=kinds_in_input(Batch(step.batch)),
+            ends_step=ends_step,
+            may_train=may_train and not (self.findings.good_steps or self.is_inference),
+        )
+        modes = [module.training for module in self._modules] if ends_step else []
+        self._is_first_step, collectives, output, has_returned = False, self._collectives(), None, False
+        check = self.check = PredictionCheck(plan)
+        try:
+            with watch.watching(), check.watching():
+                try:
+                    output, has_returned = call(), True
+                    (watch if may_train and watch.updates else check).observe(checked(output))
+                except Exception as error:  # Whatever a bad prediction makes go wrong later is no news.
+                    if always_passes(error) or device_is_lost(self.watcher.model.parts.devices) or not check.is_bad():
+                        raise
+                    release_frames(error)
+                except EndStep:
+                    pass
+                watch.must_veto = not (may_train and watch.updates) and check.is_bad()
+        finally:
+            self.check = None
+        if has_returned and collectives is not None:
+            self.talks_to_ranks = self._collectives() != collectives
+        for module, training in () if has_returned else zip(self._modules, modes, strict=False):
+            module.training = training  # The step may have been about to call `train()` again.
+        self._guard.last_step_ok = not watch.result.is_bad
+        self.findings.good_steps += not watch.result.is_bad
+        if may_train and watch.result.updates:
+            return output, Attempt(watch.result, again)
+        return output, self._attempt(watch.result, check, again)
+
+    def _collectives(self) -> int | None:
+        """A count of this rank's collectives, or `None` where a change would not show that the step has its own."""
+        if world_size() == 1 or self.talks_to_ranks:
+            return None
+        wrappers = self.watcher.model.parts.wrappers
+        if any(wrapper.will_sync_module_buffers() for wrapper in wrappers):  # Once, after training.
+            return None
+        return int(torch_compat.collectives_so_far(dist.group.WORLD))
+
+    def _attempt(self, result: StepResult, check: PredictionCheck, again: Again | NoReplay) -> Attempt:
+        fault = result.fault
+        if fault is None or not result.is_bad:
+            return Attempt(result, again)
+        fields = fault.bad_fields
+        if check.network_failed:  # A label's NaN cannot have done that.
+            fields = () if check.input_was_finite else tuple(bad for bad in fields if bad.role != "target")
+        fault = replace(fault, symptoms=(*check.symptoms(), *fault.symptoms), bad_fields=fields)
+        can_split = isinstance(again, Again) and not (fault.changed_batch or self.watcher.found.draws_data)
+        again = check.replayable(again) if isinstance(again, Again) else again
+        return Attempt(replace(result, fault=fault), again, _damaged(fault), can_split and not self.talks_to_ranks)
+
+    def can_leave_out(self, attempt: Attempt) -> bool:
+        """Whether a bad result costs only its cases. Leaving out a failure of the model would flatter its score."""
+        return self.leaves_out and (self.is_inference or (bool(attempt.damaged) and not self.talks_to_ranks))
+
+    def _narrow_down(self, batch: Any, positions: Sequence[int], attempt: Attempt, try_batch: TryBatch) -> None:
+        if not self.can_leave_out(attempt):
+            self.findings.fatal = self.findings.fatal or self._fatal(self._explain(attempt, positions), attempt.damaged)
+            return
+        size, damaged = len(positions), attempt.damaged
+        others = [index for index in range(size) if index not in damaged]
+        groups = list(filter(None, [others, *([index] for index in damaged)])) if damaged else [[i] for i in others]
+        try:
+            parts = [select(batch, group, size) for group in groups] if size > 1 and attempt.can_split else []
+        except CannotSplit:
+            parts = []
+        for group, part in zip(groups, parts, strict=False):
+            own_positions = [positions[index] for index in group]
+            try:
+                own = try_batch(shallow_copy(part), own_positions)
+            except (RuntimeError, ValueError, IndexError) as error:
+                if group is not groups[0] or always_passes(error):
+                    raise
+                parts = []  # The step needs batches of the full size, or the first axis was not the samples'.
+                break
+            if own.result.is_bad:
+                self._narrow_down(part, own_positions, own, try_batch)
+        if not parts:
+            self._leave_out(attempt, positions)
+
+    def _explain(self, attempt: Attempt, positions: Sequence[int]) -> RankReport:
+        again = self._guard.options.may_replay(attempt.again, self.watcher.found.draws_data)
+        again = NoReplay.RANKS_WAIT if self.talks_to_ranks else again
+        report = self._explainer.explain(attempt.result, again, self._context())
+        known = (sample for sample in report.incident.samples if sample.index < len(positions))
+        samples = tuple(self._sample(positions[sample.index], sample.name) for sample in known)
+        return replace(report, incident=replace(report.incident, samples=samples))
+
+    def _sample(self, position: int, name: str | None) -> Sample:
+        return Sample(position, name or self._listed.get(position) or None)
+
+    def _fatal(self, report: RankReport, is_damaged: object) -> RankReport:
+        if not is_damaged or self.is_inference or self.leaves_out:
+            return report
+        return replace(report, incident=replace(report.incident, advice=report.incident.advice + _NAME_THE_OPTION))
+
+    def _leave_out(self, attempt: Attempt, positions: Sequence[int]) -> None:
+        incident = self._explain(attempt, positions).incident
+        names = Batch(attempt.result.batch, self._guard.options.name_key).names()
+        samples = tuple(map(self._sample, positions, names or [None]))
+        where = f" on rank {incident.rank}" if world_size() > 1 else ""
+        cases = tuple(s.name or f"sample {s.index} of batch {incident.iteration}{where}" for s in samples)
+        evidence = incident.evidence
+        if len(cases) > 1:
+            evidence = {**evidence, "outcome": f"The batch cannot be split, so its {len(cases)} cases are left out."}
+        incident = replace(incident, samples=incident.samples or samples, evidence=evidence)
+        self.findings.left_out.append(LeftOut(incident, cases))
+
+    def _note_unloaded(self, case: Unloaded, iteration: int, epoch: int) -> None:
+        context, findings = self._context(), self.findings
+        evidence = {
+            "time": now(),
+            "world_size": context.world_size,
+            "symptom": "a case failed to load",
+            "finding": case.reason,
+            "files": [case.name],
+        }
+        samples = (Sample(case.position, case.name),)
+        incident = Incident(
+            iteration, epoch, context.rank, "", False, "bad_input", None, samples, evidence, _FOR_UNLOADED
+        )
+        findings.cases += 1
+        self._guard.last_step_ok = False
+        if self.leaves_out:
+            findings.left_out.append(LeftOut(incident, (case.name,)))
+        elif findings.fatal is None:
+            findings.fatal = self._fatal(RankReport(incident, strength=4, ruined=False, bad_data=True), True)
+
+
+def _damaged(fault: Fault) -> tuple[int, ...]:
+    if fault.bad_weights or fault.bad_state:
+        return ()
+    rows = ((index, row) for bad in fault.bad_fields for index, row in enumerate(bad.tensor, bad.first))
+    last = max(fault.traits.batch.size, 1) - 1
+    return tuple(sorted({min(index, last) for index, row in rows if non_finite_kinds(row)})) or fault.traits.blank

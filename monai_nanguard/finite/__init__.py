@@ -1,0 +1,1 @@
+"""Notices spikes, collapses and stalls from the numbers of each step."""

@@ -1,0 +1,269 @@
+"""Follows one rank's steps with the detectors, and turns what they nominate into troubles once it is confirmed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from monai_nanguard.batches.batch import Batch
+from monai_nanguard.explain import hidden_overflow as confirm
+from monai_nanguard.explain.replay import Again
+from monai_nanguard.finite import wording
+from monai_nanguard.finite.memory import Memory
+from monai_nanguard.finite.meter import Meter, Suspicion
+from monai_nanguard.finite.movement import Movement
+from monai_nanguard.finite.outliers import Outlier
+from monai_nanguard.guard.detectors.collapse import Collapse
+from monai_nanguard.guard.detectors.finite import FiniteFaults
+from monai_nanguard.guard.detectors.spikes import Spike
+from monai_nanguard.guard.detectors.stall import Stall
+from monai_nanguard.state.snapshots import Snapshots
+from monai_nanguard.step.result import Outcome, StepResult
+from monai_nanguard.step.watcher import Watcher
+
+_SKIPS_IN_A_ROW = 3  # Without a sample that stands out. A spike that lasts longer is a new level.
+_BLAMED = 10  # Harm that begins within so many steps of a spike is put down to the sample that stood out in it.
+_MOST_DAMAGED = 10_000
+_QUIET = 100  # One ruin is nominated many times. It is news again after so many steps without a nomination.
+_FILES_NAMED = 32
+_LOWEST_LOSS = -10  # Dice losses, summed over a few resolutions, stay above this.
+
+
+@dataclass(frozen=True)
+class Place:
+    """A step, and the files of its batch."""
+
+    iteration: int
+    epoch: int
+    update_applied: bool
+    files: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Trouble:
+    """A finite fault as one rank saw it.
+
+    Attributes:
+        calm: The last iteration after which the state was unharmed.
+        must_go_back: Whether it calls for a rollback. If not, it is an alert.
+        lr: The learning rate that did the harm, if one did.
+        outlier: The samples that did it, if any did.
+    """
+
+    words: wording.Words
+    place: Place
+    calm: int
+    must_go_back: bool = False
+    lr: float | None = None
+    outlier: Outlier | None = None
+
+
+class Follower:
+    """Serves one watcher. It changes nothing, and talks to no other rank.
+
+    Attributes:
+        troubles: What has been confirmed and waits for an answer.
+        weight_norms: Those after the last step.
+        has_one_loss: Whether exactly one backward pass made the gradients of the latest update.
+    """
+
+    def __init__(self, watcher: Watcher, snapshots: Snapshots) -> None:
+        self.watcher, self._snapshots = watcher, snapshots
+        self.acts = watcher.options.finite_faults == "act"
+        self.memory, self.movement = Memory(), Movement()
+        self.troubles: list[Trouble] = []
+        self.weight_norms: list[float] = []
+        self.has_one_loss = False
+        self._offset: int | None = None
+        self._skips_in_a_row = 0
+        self._damaged: set[object] = set()
+        self._suspect: tuple[int, Outlier] | None = None
+        self._quiet: dict[object, int] = {}
+        self._waiting: tuple[Place, float | None] | None = None
+        self._epoch = self._epoch_start = self._epoch_length = self._last_iteration = 0
+        self._has_checked_masks = False
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self.troubles)
+
+    @property
+    def is_calm(self) -> bool:
+        """Whether nothing is under suspicion, so that the present state is worth a snapshot."""
+        return self.memory.detectors.calm and not (self.troubles or self._skips_in_a_row)
+
+    @property
+    def calm_iteration(self) -> int | None:
+        """The last iteration after which the loss was near its best, once there is one."""
+        step = self.memory.detectors.collapses.calm_step
+        return self._iteration(step) if step else None
+
+    def resume(self, memory: Memory) -> None:
+        self.memory, self._offset = memory, None
+
+    def begin_step(self, iteration: int, batch: Any) -> Meter:
+        if self._offset is None:
+            self._offset = max(self.memory.step + 1 - iteration, 0)
+        self.memory.step = iteration + self._offset
+        return Meter(self, self.memory.step, batch)
+
+    def skips(self, suspicion: Suspicion) -> bool:
+        """A large step is no fault in itself: a rare lesion, an outlying target or a second site gives one too."""
+        outlier = suspicion.outlier
+        if outlier and (outlier.is_class_label or outlier.names & self._damaged):
+            return self.acts
+        most = self.watcher.options.max_consecutive if outlier else _SKIPS_IN_A_ROW
+        return self.acts and suspicion.is_sure and self._skips_in_a_row < most
+
+    def count_skip(self) -> None:
+        self.memory.skipped += 1
+        self._skips_in_a_row += 1
+
+    def note_damaged(self, outlier: Outlier | None) -> None:
+        """These samples have forced a rollback, so their next spike is skipped."""
+        if outlier and len(self._damaged) < _MOST_DAMAGED:
+            self._damaged |= outlier.names
+
+    def outlier_before(self, iteration: int, steps: int = _BLAMED) -> Outlier | None:
+        """The samples that stood out in a spike that was let pass shortly before this iteration."""
+        return self._suspect[1] if self._suspect and 0 <= iteration - self._suspect[0] <= steps else None
+
+    def heard(self, cause: str) -> None:
+        """Some rank has told of this, so the same fault is no news when this rank comes to see it."""
+        self._is_news(cause)
+
+    def note(self) -> dict[str, Any]:
+        """What a snapshot keeps, since a blow-up would otherwise stay in the envelopes."""
+        return {
+            "detectors": self.memory.detectors.state_dict(),
+            "lr": self._first_lr() if self.memory.lr is None else self.memory.lr,
+            "is_early": self.memory.detectors.collapses.is_early,
+        }
+
+    def _first_lr(self) -> float | None:
+        return max(self.watcher.model.learning_rates(), default=None)
+
+    def go_back(self, note: dict[str, Any]) -> None:
+        self.memory.detectors.load_state_dict(note["detectors"])
+        self.movement.forget()
+        self.troubles = [trouble for trouble in self.troubles if not trouble.must_go_back]
+        self._waiting, self._suspect, self._skips_in_a_row = None, None, 0
+
+    def start_afresh(self) -> None:
+        """The program has loaded other weights, of which the run so far says nothing."""
+        self.memory.detectors = FiniteFaults()
+        self.go_back(self.note())
+
+    def place_of(self, result: StepResult) -> Place:
+        names = Batch(result.batch, self.watcher.options.name_key).names()
+        files = tuple(dict.fromkeys(filter(None, names)))[:_FILES_NAMED]
+        return Place(result.iteration, result.epoch, result.update_applied, files)
+
+    def observe(self, meter: Meter, result: StepResult, again: Again | None) -> None:
+        """Add a step that was not undone. `again` is given if it may be run again."""
+        memory, suspicion, traits = self.memory, meter.suspicion, result.traits
+        if meter.ranges and not (suspicion and suspicion.outlier and self._is_first_sight(suspicion)):
+            memory.outliers.learn(meter.ranges.read())
+        self._skips_in_a_row *= suspicion is not None
+        has_target = traits is not None and bool(traits.batch.with_role("target"))
+        signals = replace(
+            meter.signals,
+            epoch_length=self._length_of_epoch(result),
+            overflow=result.has(Outcome.OVERFLOW) and not result.update_applied,
+            loss_scale=result.measures.loss_scale,
+            empty_target=len(traits.empty) >= traits.batch.size if traits and has_target else None,
+        )
+        if signals.sharing and signals.loss is None and result.iteration == self._last_iteration:
+            signals = replace(signals, continues=True, lr=max(signals.lr or 0.0, memory.lr or 0.0))
+        self._last_iteration = result.iteration
+        # The steps after a harmful one spike too, so the first suspect stays.
+        if suspicion and suspicion.outlier and not self.outlier_before(result.iteration, 4 * _BLAMED):
+            self._suspect = result.iteration, suspicion.outlier
+        if suspicion and (meter.is_ruinous or (suspicion.outlier and self._is_worth_an_alert(suspicion))):
+            self._add_spike(suspicion, self.place_of(result), signals.lr, meter.is_ruinous)
+        if meter.is_ruinous and self._snapshots.newest:
+            return
+        memory.lr = memory.lr if signals.lr is None else signals.lr
+        found = memory.detectors.observe(signals)
+        if (waiting := memory.detectors.spikes.waiting) and waiting.step == signals.step:
+            self._waiting = self.place_of(result), signals.lr
+        for one in found:
+            if isinstance(one, Stall):
+                self._add_stall(replace(one, since=self._iteration(one.since)), meter, result, again)
+            elif isinstance(one, Collapse):
+                one = replace(one, since=self._iteration(one.since), calm_step=self._iteration(one.calm_step))
+                self._add_collapse(one, result)
+            elif one.sure:
+                self._add_sure_spike(one, result, signals.lr)
+        if signals.loss is not None and signals.loss < _LOWEST_LOSS and not self._has_checked_masks:
+            self._check_masks(result, signals.loss)
+
+    def _is_worth_an_alert(self, suspicion: Suspicion) -> bool:
+        """Under "warn" nothing will be undone later, so a suspicion is all the help that there is."""
+        return suspicion.is_sure or not self.acts
+
+    def _iteration(self, step: int) -> int:
+        return step - (self._offset or 0)
+
+    def _is_first_sight(self, suspicion: Suspicion) -> bool:
+        """Values that stand out in step after step, as those of a new site may, become the usual ones."""
+        return self.memory.step > self._quiet.get("outliers", 0)
+
+    def _length_of_epoch(self, result: StepResult) -> int | None:
+        """The length of the last epoch, or of the first so far, where the framework counts epochs."""
+        if result.epoch != self._epoch:
+            self._epoch_length = result.iteration - self._epoch_start if self._epoch_start else 0
+            self._epoch, self._epoch_start = result.epoch, result.iteration
+        return (self._epoch_length or result.iteration) if result.epoch else None
+
+    def _is_news(self, topic: object) -> bool:
+        step = self.memory.step
+        self._quiet = {other: until for other, until in self._quiet.items() if until >= step}
+        is_news, self._quiet[topic] = topic not in self._quiet, step + _QUIET
+        return is_news
+
+    def _add_sure_spike(self, spike: Spike, result: StepResult, lr: float | None) -> None:
+        is_late = spike.step < self.memory.step and self._waiting is not None
+        place, lr = self._waiting if is_late and self._waiting else (self.place_of(result), lr)
+        self._add_spike(Suspicion(spike, None), place, lr, False)
+
+    def _add_spike(self, suspicion: Suspicion, place: Place, lr: float | None, is_ruinous: bool) -> None:
+        outlier, calm = suspicion.outlier, place.iteration - 1
+        is_news = self._is_news("spike")
+        if outlier:
+            is_news = self._is_news((outlier.key, *(sample.name for sample in outlier.samples)))
+            self._quiet["outliers"] = self.memory.step + 1
+        elif is_ruinous:  # A rate that is too high does harm before it shows in one step.
+            calm = min(calm, self.calm_iteration or calm)
+        if is_news or (is_ruinous and self._snapshots.newest):
+            words = wording.of_spike(suspicion.spike, outlier, lr)
+            self.troubles.append(Trouble(words, place, calm, is_ruinous, None if outlier else lr, outlier))
+
+    def _add_collapse(self, collapse: Collapse, result: StepResult) -> None:
+        if self._is_news("collapse") or (self.acts and self._snapshots.newest):
+            outlier, place = self.outlier_before(collapse.since), replace(self.place_of(result), files=())
+            words, lr = wording.of_collapse(collapse, outlier), None if outlier else collapse.lr
+            self.troubles.append(Trouble(words, place, collapse.calm_step, self.acts, lr, outlier))
+
+    def _add_stall(self, stall: Stall, meter: Meter, result: StepResult, again: Again | None) -> None:
+        updates, lr = self.memory.detectors.updates, self.memory.lr
+        place, calm = Place(result.iteration, result.epoch, result.update_applied, ()), updates.first_large - 1
+        is_news = self._is_news("stall")
+        if stall.is_in_gradients and calm >= 0 and (calm := self._iteration(calm)) < stall.since - 1:
+            if is_news or (self.acts and self._snapshots.newest):
+                outlier = self.outlier_before(calm + 1)
+                words = wording.of_stall_after_updates(stall, updates.largest, lr, outlier)
+                self.troubles.append(Trouble(words, place, calm, self.acts, None if outlier else lr, outlier))
+        elif is_news:
+            may_hide_inf = again and stall.reason in ("zero_gradient", "vanished_gradient")
+            overflow = confirm.hidden_overflow(result, again) if again and may_hide_inf else None
+            self.troubles.append(Trouble(wording.of_stall(stall, meter.live_weights, overflow), place, stall.since - 1))
+
+    def _check_masks(self, result: StepResult, loss: float) -> None:
+        """Where every mask holds 255, none stands out and nothing jumps."""
+        for target in result.traits.batch.with_role("target") if result.traits else ():
+            if self.memory.outliers.usual(target.key) == (0, 255) and target.tensor.any():
+                self._has_checked_masks = True
+                if not ((target.tensor != 0) & (target.tensor != 255)).any():
+                    self.troubles.append(Trouble(wording.of_masks_of_255(target.key, loss), self.place_of(result), -1))
+                    return

@@ -1,0 +1,457 @@
+"""One guarded training run: a step's result goes in, and an action comes out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from copy import deepcopy
+from dataclasses import replace
+
+from monai_nanguard.errors import TrainingStopped
+from monai_nanguard.explain.explainer import Context, Explainer, RankReport, rank_at_fault, with_action
+from monai_nanguard.explain.replay import Again, NoReplay
+from monai_nanguard.explain.trend import Trend
+from monai_nanguard.finite.memory import Memory
+from monai_nanguard.guard import messages, policy
+from monai_nanguard.guard.answers import Answers
+from monai_nanguard.guard.bad_steps import Gathered, bad_step_of, go_back, is_explained_by_batch
+from monai_nanguard.guard.base import GuardState
+from monai_nanguard.guard.detectors.state import is_usable
+from monai_nanguard.guard.signal_handlers import SignalHandlers
+from monai_nanguard.guard.stopping import Stopping, fingerprint_of, identity_of
+from monai_nanguard.incidents.recorder import Recorder
+from monai_nanguard.incidents.records import Incident
+from monai_nanguard.incidents.summary import count_traits
+from monai_nanguard.logs import logger
+from monai_nanguard.ranks.votes import Votes, own_rank, world_size
+from monai_nanguard.state.discovery import Found
+from monai_nanguard.state.loaded_weights import LoadedWeights
+from monai_nanguard.state.snapshots import Snapshots
+from monai_nanguard.step.exceptions import in_short
+from monai_nanguard.step.result import Outcome, StepResult, Update
+from monai_nanguard.step.step import Extras, Step, StepWatch
+from monai_nanguard.step.watcher import Watcher
+from monai_nanguard.tensors.fused import device_is_lost
+
+_ALL_MEASURED = 256
+_PATIENCE = 500
+_SEARCH_EVERY = 10
+_SHORTEST_FOLD = 20
+
+
+class Run:
+    """One run of a trainer. It is made when the run starts, and meets the networks at the first step.
+
+    Args:
+        search: Finds what the step works with.
+        is_plain_loop: Whether only an exception can end the loop.
+
+    Attributes:
+        watch: The step that is being watched now.
+        action: What was done about the latest step, or `None` if it was good.
+        void_validation: The incident of the latest void validation.
+    """
+
+    def __init__(self, guard: GuardState, search: Callable[[], Found], is_plain_loop: bool = False) -> None:
+        self.guard, self._search = guard, search
+        if not guard.resumed:
+            guard.counters = policy.Counters()
+        guard.stopped, guard.last_step_ok = False, True
+        self.recorder = Recorder(guard.log.folder, own_rank())
+        self.watcher: Watcher | None = None
+        self.watch: StepWatch | None = None
+        self.action: str | None = None
+        self._stopping = Stopping(guard, self.recorder, is_plain_loop)
+        self._signals = SignalHandlers()
+        self._explainer = Explainer(guard.log, guard.options.save_batch, guard.options.save_state)
+        self._snapshots: Snapshots
+        self._loaded: LoadedWeights
+        self._history_began = 0
+        self._finite: Answers | None = None
+        self._memory: Memory | None = None
+        self.latest_incident: Incident | None = None
+        self._earlier: tuple[policy.Counters, tuple[Update, ...]] = guard.counters, ()
+        self._trend = Trend()
+        self.void_validation: Incident | None = None
+        self._pass_length: Callable[[], float | None] = lambda: None
+        self._needs_cleaning = False
+        self._finite_scores = self._bad_scores = 0
+        self._stop_request: tuple[str, Incident] | None = None
+        self._announced: str | None = None
+        self._announced_for: object = None
+        self._has_reached_optimizer = self._warned_of_second_loss = False
+
+    @property
+    def stop(self) -> TrainingStopped | None:
+        """Why the run stopped, if it did."""
+        return self._stopping.error
+
+    @property
+    def is_finite(self) -> bool:
+        """False if it stopped with no finite state left."""
+        return self._stopping.is_finite
+
+    @property
+    def is_held(self) -> bool:
+        """Whether the guard has given up on this model alone, and holds back all its updates."""
+        return self._stopping.is_held
+
+    @property
+    def raises(self) -> bool:
+        """Whether an engine or a trainer raises the stop, once its last handlers are done."""
+        return self.guard.options.raises and not self._stopping.spares_program
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether it is known that no other rank trains the same networks."""
+        return self.watcher is not None and self.watcher.ranks.size == 1
+
+    def prepare(self) -> Watcher:
+        """Meet the networks. This waits for the first step, since a run may start by loading weights."""
+        if self.watcher is None or self.watcher.is_outdated:
+            if self.watcher:
+                self.watcher.close()
+                self._trend = Trend()
+            self.watcher = Watcher(self.guard.options, self._search, is_training=True)
+            self._snapshots = Snapshots(self.guard.options, self.watcher.model, self.watcher.copies)
+            self._loaded = LoadedWeights(self.watcher.model)
+            self._stopping.watcher, self._stopping.snapshots = self.watcher, self._snapshots
+            if self.guard.options.finite_faults != "ignore":
+                self._finite = Answers(self.guard, self.recorder, self._stopping, self.watcher, self._snapshots)
+                self._finite.resume(self._memory or Memory())
+            self._memory = None
+        return self.watcher
+
+    def announce(self) -> None:
+        watcher = self.prepare()
+        if self._announced_for is watcher.model.all_weights:
+            return
+        words = messages.described(watcher.model)
+        if words != self._announced and (watcher.ranks.size == 1 or own_rank() == 0):
+            messages.announce(watcher.model, self.guard.options.policy, watcher.ranks.size)
+        self._announced, self._announced_for = words, watcher.model.all_weights
+
+    @contextmanager
+    def step(self, step: Step, again: Again | NoReplay) -> Iterator[StepWatch]:
+        """Guard the code inside as one step. Afterwards `action` says what was done about it."""
+        self.announce()
+        try:
+            self.watch = watch = self.begin_step(step)
+            with watch.watching():
+                yield watch
+            self.watch = None
+            self.end_step(watch, again)
+        except BaseException as error:
+            self.watch = None
+            self.recover(step, error)
+            raise
+
+    def begin_step(self, step: Step) -> StepWatch:
+        self.clean_up_after_bad_step()
+        watcher = self.prepare()
+        watcher.model.refresh()
+        share = self._loaded.share_loaded()
+        # Where the optimizer steps outside the guarded code, each of its updates would look like a load.
+        if share and (self._has_reached_optimizer or not watcher.accumulation.accumulates):
+            self._start_history(is_whole=share > 0.75)
+        self._pass_length, self._needs_cleaning, self.guard.resumed = step.pass_length, False, False
+        meter = self._finite.begin_step(step.iteration, step.batch) if self._finite else None
+        self._snapshots.take_first(step.iteration - 1, self._trend)
+        if not self.recorder.tally.steps:
+            watcher.copies.search()
+            self._stopping.is_repeat = self.guard.last_stop is not None and self.guard.last_stop == fingerprint_of(
+                watcher.model
+            )
+        self._explainer.before_step(watcher.model.parts)
+        number = self.recorder.tally.steps + 1
+        extras = Extras(
+            lr_factor=self.guard.counters.lr_factor,
+            check_moments=self._snapshots.is_due or not self._has_reached_optimizer,
+            # The rate of blank inputs among good steps needs only a sample. One in 16 would fall in step with epochs.
+            measure_batch=number <= _ALL_MEASURED or hash((number, 0)) % 17 == 0 or bool(meter and meter.needs_target),
+            lr_cap=self.guard.counters.lr_cap,
+            meter=meter,
+        )
+        watch = StepWatch(watcher, step, extras)
+        watch.must_veto = self._stop_request is not None or self.is_held
+        self._signals.install(self._make_finite)
+        return watch
+
+    def _start_history(self, is_whole: bool) -> None:
+        """The program has loaded or reset weights. If it has replaced all of them, the rate starts afresh too."""
+        steps = self.recorder.tally.steps
+        if is_whole and steps >= self._history_began + _SHORTEST_FOLD and not self.guard.resumed:
+            self.guard.counters = policy.Counters()
+        self._history_began, self._trend = steps, Trend()
+        self._snapshots.forget()
+        if self.is_held:
+            self._stopping.error, self._stopping.is_held, self._stopping.is_repeat = None, False, False
+            self.guard.counters, self.guard.stopped = policy.Counters(), False
+        if self._finite:
+            self._finite.start_afresh()
+
+    def clean_up_after_bad_step(self) -> None:
+        """The lines after a bad step still run, and may have carried its NaN into a buffer or into `also_restore`."""
+        if self._needs_cleaning and self.watcher:
+            self.watcher.put_back_bad_buffers()
+            self._snapshots.restore_non_finite_extras()
+
+    def _make_finite(self) -> None:
+        """In the middle of a step, before a signal handler of the program's saves a checkpoint."""
+        if watcher := self.watcher:
+            watcher.restore_bad_buffers()
+            self._snapshots.restore_non_finite_extras()
+            if self._snapshots.newest and not is_usable(watcher.model):
+                self._snapshots.newest.restore()
+
+    def cancel_step(self) -> None:
+        """What began as a step has turned out to be none."""
+        self._signals.remove()
+
+    def end_step(self, watch: StepWatch, again: Again | NoReplay) -> None:
+        self._signals.waits = True  # A replay or a rollback leaves the state half changed for a moment.
+        try:
+            self._end_step(watch, again)
+        finally:
+            self._signals.remove()
+
+    def _end_step(self, watch: StepWatch, again: Again | NoReplay) -> None:
+        result = watch.result
+        if watch.outputs.other_bad_losses and not result.is_bad and not self._warned_of_second_loss:
+            self._warned_of_second_loss = True
+            messages.warn_of_second_loss(watch.outputs.other_bad_losses[0], result.iteration)
+        if watch.error_beyond_help:
+            # The other ranks wait in a collective, and only the end of this process frees them.
+            self.stop_after(result, NoReplay.RANKS_WAIT, "one rank raised where the others cannot be told")
+            raise watch.error_beyond_help
+        if not watch.step.continues:
+            self._earlier = self.guard.counters, result.updates
+        elif self.action:  # The earlier part was bad, and has been answered.
+            return
+        else:
+            self.recorder.tally.steps -= 1
+            if result.is_bad:
+                self.guard.counters = self._earlier[0]
+                result = replace(result, updates=(*self._earlier[1], *result.updates))
+        self.action = self.act(result, again, watch)
+
+    def act(self, result: StepResult, again: Again | NoReplay, watch: StepWatch | None = None) -> str | None:
+        """Count a step, and answer a bad one by the policy. Returns the action, or `None` for a good step."""
+        assert self.watcher is not None
+        norms = result.measures.weight_norms
+        if watch and watch.meter and watch.meter.weights_replaced and self._loaded.are_usable(norms or ()):
+            self._start_history(is_whole=False)
+        if result.is_bad or self.recorder.tally.steps % _SEARCH_EVERY == 0:
+            self.watcher.copies.search()
+        action = self._answer(result, again, watch)
+        self._loaded.note(None if action else norms)
+        return action
+
+    def _answer(self, result: StepResult, again: Again | NoReplay, watch: StepWatch | None) -> str | None:
+        tally, measures = self.recorder.tally, result.measures
+        tally.steps, tally.died_of = tally.steps + 1, None
+        self.guard.last_step_ok, self._needs_cleaning = not result.is_bad, result.is_bad
+        self._has_reached_optimizer |= result.reached_optimizer
+        scale = None if result.is_bad else measures.loss_scale  # A bad step's has been undone.
+        self.recorder.add_point(result.iteration, measures.loss, measures.grad_norm, scale)
+        if self.is_held:
+            tally.bad_steps += 1
+            return "skipped"
+        if result.ended_window:
+            tally.windows += 1
+            tally.dropped_windows += result.is_bad or result.has(Outcome.DROPPED)
+        finite, meter = self._finite, watch.meter if watch else None
+        if finite and meter and result.is_spike:
+            return finite.skip(meter, result, self._trend, self._pass_length())
+        if result.is_bad:
+            return self._after_bad_step(result, again)
+        self._after_good_step(result, again)
+        if finite and watch and meter:
+            # A rollback in the middle of an accumulation window would keep gradients of the harmed weights.
+            may_settle = result.reached_optimizer or not self._has_reached_optimizer
+            replay = again if watch.step.has_output else None
+            if went_back := finite.follow(meter, result, replay, self._trend, may_settle):
+                self._trend = deepcopy(went_back[1].trend)
+                return went_back[0]
+        self._keep_snapshots(result)
+        return None
+
+    def _after_good_step(self, result: StepResult, again: Again | NoReplay) -> None:
+        guard, tally, measures = self.guard, self.recorder.tally, result.measures
+        overflowed = result.has(Outcome.OVERFLOW)
+        if result.fault:
+            tally.repaired += 1
+            incident = self._incident_of(self._gather(result, again))
+            self.recorder.record(with_action(incident, "repaired", self.recorder.id), guard.log)
+        elif result.traits:
+            count_traits(tally, "overflow" if overflowed else "good", result.traits.names())
+        if result.update_applied and guard.is_unedited and len(guard.trained_models) < 2 and self.watcher:
+            guard.trained_models.add(identity_of(self.watcher.model))
+        tally.overflows += overflowed
+        if not overflowed:
+            guard.counters = policy.after_good_step(guard.counters)
+        self._trend.add(measures.loss, measures.grad_norm, measures.weight_norm)
+
+    def _keep_snapshots(self, result: StepResult) -> None:
+        assert self.watcher is not None
+        guard, tally = self.guard, self.recorder.tally
+        self._snapshots.take_first(result.iteration, self._trend)
+        has_optimizers = bool(self.watcher.model.parts.optimizers)
+        is_due = self._snapshots.is_due and (result.reached_optimizer or not has_optimizers)
+        self._snapshots.count_good_step()
+        if is_due:
+            own = self._finite.votes_on_snapshot(result.iteration) if self._finite else Votes()
+            votes = self.watcher.ranks.agree(
+                replace(own, loss_is_rising=own.loss_is_rising or not self._trend.is_calm())
+            )
+            if not votes.loss_is_rising and self._snapshots.take(
+                result.iteration, self._trend, votes.needs_older_snapshot
+            ):
+                guard.counters = policy.after_snapshot(guard.counters)
+        if tally.steps == _PATIENCE and has_optimizers and not self._has_reached_optimizer:
+            messages.warn_of_idle_optimizers(_PATIENCE)
+
+    def _after_bad_step(self, result: StepResult, again: Again | NoReplay) -> str:
+        assert self.watcher is not None
+        guard, tally = self.guard, self.recorder.tally
+        put_back = self._snapshots.restore_non_finite_extras()
+        ranks = self._gather(result, again)
+        if request := next((rank.stop_request for rank in ranks if rank.stop_request), None):
+            self._stopping.for_validation(*request, result.iteration, result.epoch)
+            return "stopped"
+        tally.bad_steps += 1
+        incident = self._incident_of(ranks)
+        bad_step, has_snapshot = bad_step_of(ranks), all(rank.has_snapshot for rank in ranks)
+        progress = policy.Progress(tally.steps - tally.bad_steps, tally.bad_steps, ranks[0].pass_length)
+        decision = policy.after_bad_step(guard.options, guard.counters, bad_step, has_snapshot, progress)
+        if decision.action == "stopped" and self._stopping.is_repeat and not (decision.restore or bad_step.ruined):
+            decision = replace(decision, action="skipped")  # The guard gives up once, and good batches may yet come.
+        before, guard.counters, snapshot = guard.counters, decision.counters, None
+        if decision.action == "repaired":
+            snapshot = self._snapshots.repair()
+        elif decision.restore:
+            snapshot = go_back(ranks, self._snapshots, self._finite, before)
+        if snapshot:
+            self._trend = deepcopy(snapshot.trend)
+            tally.rollbacks += decision.action == "rolled_back"
+        incident = with_action(incident, "", self.recorder.id, left_non_finite=self.watcher.model.bad_frozen_weights())
+        if decision.action == "stopped":
+            self._stopping.is_finite = decision.restore or not bad_step.ruined
+            self._stopping.for_bad_step(incident, decision.reason, snapshot)
+            return "stopped"
+        action, outcome = decision.action, messages.of_put_back(put_back)
+        if snapshot:
+            outcome = messages.of_rollback(snapshot.iteration, guard.counters, before)
+        elif result.update_applied:
+            guard.log.counts["partly_undone"] = guard.log.counts.get("partly_undone", 0) + 1
+            action, outcome = "repaired", " ".join(filter(None, (messages.UPDATE_STAYS, outcome)))
+        self.recorder.record(with_action(incident, action, self.recorder.id, outcome=outcome), guard.log)
+        return "rolled_back" if action == "rolled_back" else "skipped"
+
+    def context(self, step: int, trend: Trend) -> Context:
+        return Context(self.recorder.id, step, trend, own_rank(), world_size(), self.guard.counters.lr_factor)
+
+    def _report(self, result: StepResult, again: Again | NoReplay) -> RankReport:
+        assert self.watcher is not None
+        again = self.guard.options.may_replay(again, self.watcher.found.draws_data)
+        return self._explainer.explain(result, again, self.context(self.recorder.tally.steps, self._trend))
+
+    def _gather(self, result: StepResult, again: Again | NoReplay) -> list[Gathered]:
+        assert self.watcher is not None
+        assert result.fault is not None
+        snapshots, report = self._snapshots, self._report(result, again)
+        follows_large_update = self._finite is not None and self._finite.follows_large_update
+        own = Gathered(
+            report,
+            self.recorder.id,
+            self._stop_request,
+            snapshots.newest is not None,
+            snapshots.newest_is_suspect(self._trend),
+            self._finite.way_from_divergence(result.iteration) if self._finite else None,
+            is_explained_by_batch(result.fault, report, self.recorder.tally, follows_large_update),
+            self._pass_length(),
+        )
+        ranks = self.watcher.ranks.gather(own)
+        self.recorder.id = ranks[0].run_id
+        return ranks
+
+    def _incident_of(self, ranks: list[Gathered]) -> Incident:
+        self.latest_incident = incident = rank_at_fault([rank.report for rank in ranks], own_rank())
+        traits = [trait for trait in ("blank_input", "empty_target") if incident.evidence[trait]]
+        count_traits(self.recorder.tally, "bad", traits)
+        return incident
+
+    def recover(self, step: Step, error: BaseException) -> None:
+        """Leave a finite state behind an exception that ends the step, since a handler may save a checkpoint."""
+        self._signals.remove()
+        if self.watcher is None or self.stop:
+            return
+        self.recorder.tally.died_of = in_short(error) if isinstance(error, Exception) else None
+        if device_is_lost(self.watcher.model.parts.devices):
+            self._after_lost_device(step, error)
+            return
+        with suppress(RuntimeError):  # The first exception is the one to report.
+            self.watcher.tidy_up()
+            self._snapshots.restore_non_finite_extras()
+            if self._snapshots.newest and not is_usable(self.watcher.model):
+                self._snapshots.restore()
+
+    def _after_lost_device(self, step: Step, error: BaseException) -> None:
+        assert self.watcher is not None
+        result = self.watcher.result_without_device(step.batch, step.iteration, step.epoch, in_short(error))
+        self.stop_after(result, NoReplay.DEVICE_LOST, "the device takes no more work", is_lost=True)
+
+    def stop_after(
+        self, result: StepResult, again: Again | NoReplay, reason: str, is_lost: bool = False, advice: str = ""
+    ) -> None:
+        """Stop on a bad step whose exception goes on to end the program. No other rank is asked."""
+        self.recorder.tally.steps += 1
+        self.recorder.tally.bad_steps += 1
+        self.guard.last_step_ok = False
+        report = self._report(result, again)
+        self._stopping.is_finite, self._stopping.is_alone = not (is_lost or report.ruined), True
+        incident = replace(report.incident, advice=f"{report.incident.advice} {advice}".strip())
+        self._stopping.for_bad_step(incident, reason, is_lost=is_lost)
+
+    def request_stop(self, reason: str, incident: Incident, iteration: int, epoch: int, all_ranks_know: bool) -> None:
+        """Stop because of a validation: now, or at the next step if the other ranks have yet to hear of it."""
+        if all_ranks_know or self.watcher is None or self.is_alone:
+            self._stopping.for_validation(reason, incident, iteration, epoch)
+        else:
+            self._stop_request = reason, incident
+
+    def save_after_error(self, iteration: int) -> None:
+        """An exception that is no fault of a step ends the program, which must not lose what it has learned."""
+        tally = self.recorder.tally
+        if tally.steps > tally.bad_steps and not self.stop:
+            self._stopping.save_after_error(iteration)
+
+    def count_score(self, is_finite: bool) -> None:
+        """Note a validation score by which the program chooses its best model."""
+        self._finite_scores += is_finite
+        self._bad_scores += not is_finite
+
+    def finish(self, iteration: int, epoch: int) -> None:
+        """Training has reached its end. Give up if its validations cannot have chosen a model."""
+        tally = self.recorder.tally
+        reason = policy.at_end_of_training(tally.validations, tally.voided, self._finite_scores, self._bad_scores)
+        if reason and not self.stop:
+            incident = self.void_validation or messages.incident_of_bad_scores(iteration, epoch, own_rank())
+            self._stopping.for_validation(reason, incident, iteration, epoch)
+            logger.warning(str(self.stop))
+
+    def release(self) -> None:
+        """Let go of the networks and the snapshots, without the garbage collector. The next step meets them again."""
+        if self.watcher:
+            self.watcher.close()
+            self._snapshots.close()
+            del self._snapshots, self._loaded
+        self._memory = self._finite.memory if self._finite else self._memory
+        self.watcher = self._stopping.watcher = self._stopping.snapshots = self._finite = self._announced_for = None
+        self._earlier, self._pass_length = (self.guard.counters, ()), lambda: None
+
+    def close(self) -> None:
+        self._signals.remove()
+        if self.watcher:
+            self.watcher.close()
+        self.recorder.close()

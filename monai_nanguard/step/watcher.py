@@ -1,0 +1,146 @@
+"""What lasts from one watched step to the next, and how a step is begun and undone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from monai_nanguard.batches.batch import Batch
+from monai_nanguard.batches.traits import Traits
+from monai_nanguard.guard.detectors.batch import BatchCheck
+from monai_nanguard.options import Options
+from monai_nanguard.patching import Undo
+from monai_nanguard.ranks import ddp
+from monai_nanguard.ranks.votes import Ranks
+from monai_nanguard.state.copies import NetworkCopies
+from monai_nanguard.state.discovery import Found
+from monai_nanguard.state.step_start import StartState
+from monai_nanguard.state.training_state import ModelState, gradients_of
+from monai_nanguard.step import amp
+from monai_nanguard.step.accumulation import Accumulation
+from monai_nanguard.step.fault import Fault
+from monai_nanguard.step.faults import describe_fault
+from monai_nanguard.step.result import StepResult, Update
+from monai_nanguard.step.symptoms import Kind, Symptom
+from monai_nanguard.tensors.fused import non_finite
+from monai_nanguard.tensors.nests import map_leaves
+
+
+class Watcher:
+    """Serves the steps of one run, for as long as they work with the same networks.
+
+    Args:
+        search: Finds what the step works with.
+
+    Attributes:
+        start: The state in which the current step began.
+        has_opened_window: Whether the last step opened an accumulation window, so that its start is the window's.
+        is_outdated: Whether the step has turned to other networks, so that the next one needs a new watcher.
+    """
+
+    def __init__(self, options: Options, search: Callable[[], Found], is_training: bool) -> None:
+        self.options, self._search = options, search
+        self.found = search()
+        self.model = ModelState(options, self.found, is_training)
+        parts, names = self.model.parts, self.found.names
+        parts.wrappers = ddp.wrappers_of(parts.networks)
+        trained_together = parts.wrappers if is_training else []
+        self.ranks = Ranks(trained_together[0].process_group if trained_together else None, parts.devices)
+        self.passes = ddp.Passes(trained_together)
+        self.accumulation = Accumulation(parts, clears_by_hand="grad" in names and "zero_grad" not in names)
+        self.batches = BatchCheck(parts, options.name_key)
+        self.copies = NetworkCopies(self.model, self.found.nearby, options.also_restore)
+        self.overflowed = amp.OverflowedGradients()
+        self.start, self._window_start = StartState(parts), StartState(parts)
+        self.is_outdated = self.has_opened_window = False
+        self._searches_left = 3  # A step may make optimizers of its own all the time, as for adversarial noise.
+
+    def begin_step(self, undo: list[Undo]) -> None:
+        self.model.refresh()
+        self.overflowed.give_back()
+        self.passes.begin_step(undo)
+        self.accumulation.begin_step(undo)
+        if self.has_opened_window:
+            self.start, self._window_start, self.has_opened_window = self._window_start, self.start, False
+        self.start.save(for_replay=self.options.explain)
+
+    def add_network(self, network: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        """Guard a network that the open step is about to call for the first time."""
+        parts = self.model.parts
+        for optimizer in optimizers:
+            if optimizer not in parts.optimizers:
+                self.model.add_optimizer(optimizer, parts.optimizers)
+        self.model.add_network(network)
+        self.start.save_new_parts()
+        wrappers = ddp.wrappers_of([network]) if next(network.parameters(), None) is not None else []
+        parts.wrappers += [wrapper for wrapper in wrappers if wrapper not in parts.wrappers]
+        if parts.wrappers and self.ranks.size == 1:
+            self.ranks = Ranks(parts.wrappers[0].process_group, parts.devices)
+
+    def adopt(self, optimizer: Optimizer, busy: Sequence[Optimizer]) -> bool:
+        """Guard an unknown optimizer, if it trains a guarded network or is the one that the step's code now names."""
+        if optimizer in self.model.parts.optimizers:
+            return True
+        if not self.model.is_stepped_by(optimizer):
+            if self.options.optimizers or not self._searches_left:
+                return False
+            self._searches_left -= 1
+            if optimizer not in self._search().optimizers:
+                return False
+            self.is_outdated = True
+        self.model.add_optimizer(optimizer, busy)
+        return True
+
+    def rewind_buffers(self, waiting_steps: int, keep_scale: bool = False) -> None:
+        """Go back to the start of this step, or of the `waiting_steps` before it whose gradients are lost with it."""
+        (self._window_start if waiting_steps else self.start).restore(scalers=not keep_scale)
+
+    @torch.no_grad()
+    def clear_gradients(self, keep_tensors: bool = False) -> None:
+        # A CUDA graph keeps the gradients' addresses, and DDP expects those that it saw under `no_sync`.
+        unused_ones = any(wrapper.find_unused_parameters for wrapper in self.model.parts.wrappers)
+        in_place = keep_tensors or self.accumulation.reuses_gradients or (unused_ones and self.accumulation.is_open)
+        for parameter in self.model.with_gradients() if self.model.is_training or self.model.parts.optimizers else ():
+            if in_place and parameter.grad is not None:
+                parameter.grad.zero_()
+            else:
+                parameter.grad = None
+
+    def describe_fault(
+        self, symptoms: Sequence[Symptom], traits: Traits, updates: Sequence[Update], **more: Any
+    ) -> Fault:
+        return describe_fault(self.model, self.batches, symptoms, traits, updates, **more)
+
+    def result_without_device(self, batch: Any, iteration: int, epoch: int, error: str) -> StepResult:
+        """What the host alone knows of a step in which the device was lost."""
+        on_host = map_leaves(batch, lambda _, leaf: leaf if getattr(leaf, "is_cpu", True) else None)
+        traits = replace(self.batches.measure(on_host), batch=Batch(batch, self.options.name_key))
+        fault = Fault((Symptom(Kind.EXCEPTION, detail=error),), traits, self.batches.bad_fields(traits))
+        return StepResult(iteration, epoch, batch, self.start, is_bad=True, fault=fault)
+
+    def restore_bad_buffers(self) -> None:
+        """Leaves the gradients alone: a scaler may have yet to see their overflow."""
+        if non_finite(self.model.checked_buffers().values()):
+            self.start.restore(scalers=False)
+
+    def put_back_bad_buffers(self) -> None:
+        """Put back only the buffers that are not finite, such as a memory bank that got a bad step's output."""
+        buffers = self.model.checked_buffers()
+        bad = set(map(id, non_finite(buffers.values())))
+        self.start.restore_buffers(slot for slot, buffer in buffers.items() if id(buffer) in bad)
+
+    def tidy_up(self) -> None:
+        """Before an exception that is not the guard's passes through handlers that may save a checkpoint."""
+        if non_finite(self.model.checked_buffers().values()):
+            self.start.restore()
+        if self.model.is_training and non_finite(gradients_of(self.model.weights)):
+            self.clear_gradients()
+        amp.forget_step(self.model.parts)
+
+    def close(self) -> None:
+        self.accumulation.release()
