@@ -14,7 +14,7 @@ from monai_nanguard.data.loading import survive_damaged_cases
 from monai_nanguard.errors import TrainingStopped
 from monai_nanguard.evaluation.run import Evaluation, Findings, LeftOut
 from monai_nanguard.explain.explainer import Context, Explainer, rank_at_fault, with_action
-from monai_nanguard.explain.trend import Trend
+from monai_nanguard.finite.detectors import Trend
 from monai_nanguard.guard.base import GuardState
 from monai_nanguard.guard.messages import described
 from monai_nanguard.guard.training_run import Run

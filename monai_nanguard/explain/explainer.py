@@ -14,7 +14,7 @@ from monai_nanguard.explain.environment import environment
 from monai_nanguard.explain.facts import Diagnosis, Facts, History
 from monai_nanguard.explain.replay import Again, NoReplay
 from monai_nanguard.explain.saved_state import StateCopy
-from monai_nanguard.explain.trend import Trend
+from monai_nanguard.finite.detectors import Trend
 from monai_nanguard.incidents.files import strict
 from monai_nanguard.incidents.recorder import IncidentLog, now
 from monai_nanguard.incidents.records import WEAK_CAUSES, Incident

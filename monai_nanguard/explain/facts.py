@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from monai_nanguard.batches.batch import Batch
-from monai_nanguard.explain.trend import Trend
+from monai_nanguard.finite.detectors import Trend
 from monai_nanguard.incidents.records import Origin, Sample
 from monai_nanguard.step.fault import Fault
 from monai_nanguard.step.result import StepResult

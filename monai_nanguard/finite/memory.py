@@ -6,8 +6,8 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
+from monai_nanguard.finite.detectors import FiniteFaults
 from monai_nanguard.finite.outliers import Outliers
-from monai_nanguard.guard.detectors.finite import FiniteFaults
 
 
 @dataclass

@@ -11,12 +11,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from monai_nanguard.batches.batch import is_small
+from monai_nanguard.finite.detectors import LARGE_UPDATE, Signals, Spike
 from monai_nanguard.finite.outliers import Outlier, Ranges
-from monai_nanguard.guard.detectors.gradients import Gradients
-from monai_nanguard.guard.detectors.signals import Signals
-from monai_nanguard.guard.detectors.spikes import Spike
-from monai_nanguard.guard.detectors.state import StateCheck
-from monai_nanguard.guard.detectors.updates import LARGE_UPDATE
+from monai_nanguard.step.checks import Gradients, StateCheck
 from monai_nanguard.tensors.fused import Numbers, Probe
 
 if TYPE_CHECKING:

@@ -9,14 +9,11 @@ from monai_nanguard.batches.batch import Batch
 from monai_nanguard.explain import hidden_overflow as confirm
 from monai_nanguard.explain.replay import Again
 from monai_nanguard.finite import wording
+from monai_nanguard.finite.detectors import Collapse, FiniteFaults, Spike, Stall
 from monai_nanguard.finite.memory import Memory
 from monai_nanguard.finite.meter import Meter, Suspicion
 from monai_nanguard.finite.movement import Movement
 from monai_nanguard.finite.outliers import Outlier
-from monai_nanguard.guard.detectors.collapse import Collapse
-from monai_nanguard.guard.detectors.finite import FiniteFaults
-from monai_nanguard.guard.detectors.spikes import Spike
-from monai_nanguard.guard.detectors.stall import Stall
 from monai_nanguard.state.snapshots import Snapshots
 from monai_nanguard.step.result import Outcome, StepResult
 from monai_nanguard.step.watcher import Watcher

@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from monai_nanguard.finite.detectors import Collapse, Spike, Stall
 from monai_nanguard.finite.outliers import Outlier
-from monai_nanguard.guard.detectors.collapse import Collapse
-from monai_nanguard.guard.detectors.spikes import Spike
-from monai_nanguard.guard.detectors.stall import Stall
 from monai_nanguard.incidents.records import Origin, Sample, some
 
 _LOWER_THE_RATE = "Lower the learning rate, or the peak of its schedule."

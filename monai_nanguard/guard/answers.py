@@ -10,15 +10,14 @@ from typing import Any
 from monai_nanguard.explain.environment import environment
 from monai_nanguard.explain.explainer import with_action
 from monai_nanguard.explain.replay import Again, NoReplay
-from monai_nanguard.explain.trend import Trend
 from monai_nanguard.finite import wording
+from monai_nanguard.finite.detectors import LARGE_UPDATE, Trend
 from monai_nanguard.finite.memory import Memory
 from monai_nanguard.finite.meter import Meter
 from monai_nanguard.finite.monitor import Follower, Trouble
 from monai_nanguard.finite.outliers import Outlier
 from monai_nanguard.guard import messages, policy
 from monai_nanguard.guard.base import GuardState
-from monai_nanguard.guard.detectors.updates import LARGE_UPDATE
 from monai_nanguard.guard.stopping import Stopping
 from monai_nanguard.incidents.files import strict
 from monai_nanguard.incidents.recorder import Recorder, now

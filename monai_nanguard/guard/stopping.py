@@ -13,7 +13,6 @@ from monai_nanguard.errors import TrainingStopped
 from monai_nanguard.explain.explainer import with_action
 from monai_nanguard.guard import messages
 from monai_nanguard.guard.base import GuardState
-from monai_nanguard.guard.detectors.state import is_usable
 from monai_nanguard.incidents.recorder import Recorder, now
 from monai_nanguard.incidents.records import Incident
 from monai_nanguard.logs import logger, printable
@@ -22,6 +21,7 @@ from monai_nanguard.state.checkpoint import checkpoint_of
 from monai_nanguard.state.snapshot import Snapshot
 from monai_nanguard.state.snapshots import Snapshots
 from monai_nanguard.state.training_state import ModelState
+from monai_nanguard.step.checks import is_usable
 from monai_nanguard.step.exceptions import in_short
 from monai_nanguard.step.watcher import Watcher
 

@@ -10,13 +10,12 @@ from dataclasses import replace
 from monai_nanguard.errors import TrainingStopped
 from monai_nanguard.explain.explainer import Context, Explainer, RankReport, rank_at_fault, with_action
 from monai_nanguard.explain.replay import Again, NoReplay
-from monai_nanguard.explain.trend import Trend
+from monai_nanguard.finite.detectors import Trend
 from monai_nanguard.finite.memory import Memory
 from monai_nanguard.guard import messages, policy
 from monai_nanguard.guard.answers import Answers
 from monai_nanguard.guard.bad_steps import Gathered, bad_step_of, go_back, is_explained_by_batch
 from monai_nanguard.guard.base import GuardState
-from monai_nanguard.guard.detectors.state import is_usable
 from monai_nanguard.guard.signal_handlers import SignalHandlers
 from monai_nanguard.guard.stopping import Stopping, fingerprint_of, identity_of
 from monai_nanguard.incidents.recorder import Recorder
@@ -27,6 +26,7 @@ from monai_nanguard.ranks.votes import Votes, own_rank, world_size
 from monai_nanguard.state.discovery import Found
 from monai_nanguard.state.loaded_weights import LoadedWeights
 from monai_nanguard.state.snapshots import Snapshots
+from monai_nanguard.step.checks import is_usable
 from monai_nanguard.step.exceptions import in_short
 from monai_nanguard.step.result import Outcome, StepResult, Update
 from monai_nanguard.step.step import Extras, Step, StepWatch

@@ -18,7 +18,7 @@ from monai_nanguard.evaluation.predictions import Plan, PredictionCheck, active_
 from monai_nanguard.explain.explainer import Context, Explainer
 from monai_nanguard.explain.precision import open_autocasts, widened
 from monai_nanguard.explain.replay import Again, NoReplay
-from monai_nanguard.explain.trend import Trend
+from monai_nanguard.finite.detectors import Trend
 from monai_nanguard.guard.base import Guard
 from monai_nanguard.incidents.recorder import IncidentLog
 from monai_nanguard.incidents.records import some

@@ -22,7 +22,7 @@ from monai_nanguard.explain.explainer import Context, Explainer
 from monai_nanguard.explain.facts import History
 from monai_nanguard.explain.replay import Again, Replay
 from monai_nanguard.explain.stop_at_origin import at_users_line, error_at_origin
-from monai_nanguard.explain.trend import Trend
+from monai_nanguard.finite.detectors import Trend
 from monai_nanguard.guard.base import Guard
 from monai_nanguard.incidents.recorder import IncidentLog
 from monai_nanguard.incidents.records import Incident

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from monai_nanguard import torch_compat
-from monai_nanguard.explain.trend import Trend
+from monai_nanguard.finite.detectors import Trend
 from monai_nanguard.state.step_start import overwrite, restore_scaler
 from monai_nanguard.state.training_state import ModelState, state_of
 from monai_nanguard.tensors.host_copy import HostCopy

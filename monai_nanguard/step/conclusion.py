@@ -12,13 +12,12 @@ from torch.optim import Optimizer
 from monai_nanguard.batches.batch import Batch, is_small
 from monai_nanguard.batches.traits import Measurement
 from monai_nanguard.finite.outliers import Ranges
-from monai_nanguard.guard.detectors import state
-from monai_nanguard.guard.detectors.gradients import Gradients
 from monai_nanguard.ranks import ddp
 from monai_nanguard.ranks.votes import Votes
 from monai_nanguard.state.step_start import parameters_of
-from monai_nanguard.step import amp
+from monai_nanguard.step import amp, checks
 from monai_nanguard.step.accumulation import StepEnd
+from monai_nanguard.step.checks import Gradients
 from monai_nanguard.step.findings import Findings
 from monai_nanguard.step.result import Measures, Outcome, StepResult, Update
 from monai_nanguard.step.symptoms import Kind, Symptom
@@ -41,8 +40,8 @@ class Conclusion:
         outcomes = {update.outcome for update in updates}
         grad_norm = max((update.grad_norm for update in updates if update.grad_norm is not None), default=None)
         reached = [update.optimizer for update in updates]
-        check_moments = self._extras.check_moments or state.may_overflow_moments(model, grad_norm)
-        check = state.StateCheck(model, probe, weights=self._extras.check_weights, moments=check_moments)
+        check_moments = self._extras.check_moments or checks.may_overflow_moments(model, grad_norm)
+        check = checks.StateCheck(model, probe, weights=self._extras.check_weights, moments=check_moments)
         waiting = self._waiting_gradients(reached)
         scales = amp.queue_scales(model.parts, probe)
         measures_batch = (self._extras.measure_batch or Outcome.OVERFLOW in outcomes) and is_small(step.batch)
@@ -121,7 +120,7 @@ class Conclusion:
             has_news=agreed.has_news,
         )
 
-    def _judge_state(self, check: state.StateCheck) -> None:
+    def _judge_state(self, check: checks.StateCheck) -> None:
         """In a step that is finite otherwise, a buffer that holds no running statistics is no reason to undo it."""
         found, model, start = self._found, self._model, self._watcher.start
         symptoms = check.symptoms(start)
@@ -196,7 +195,7 @@ class Conclusion:
         """Every rank resets the same parameters, or their weights would drift apart."""
         weights, bad = self._model.all_weights, set(map(id, own.values()))
         places = self._watcher.ranks.gather([index for index, weight in enumerate(weights) if id(weight) in bad])
-        state.reset_moments(self._model, [weights[index] for index in set().union(*places)])
+        checks.reset_moments(self._model, [weights[index] for index in set().union(*places)])
         if own:
             self._found.symptoms.append(Symptom(Kind.OPTIMIZER_STATE, tuple(own)))
 

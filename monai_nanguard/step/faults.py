@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from monai_nanguard.batches.traits import Traits
-from monai_nanguard.guard.detectors import state
-from monai_nanguard.guard.detectors.batch import BatchCheck
 from monai_nanguard.state.training_state import ModelState
+from monai_nanguard.step import checks
+from monai_nanguard.step.checks import BatchCheck
 from monai_nanguard.step.fault import Fault
 from monai_nanguard.step.result import Update
 from monai_nanguard.step.symptoms import Kind, Symptom
@@ -23,8 +23,8 @@ def describe_fault(
     **more: Any,
 ) -> Fault:
     """The facts of a step with a fault, once a bad one has been undone."""
-    check = state.check_now(model)
-    bad_weights, moments, has_nan_rate = check.bad_weights(), tuple(check.bad_moments()), state.has_nan_rate(model)
+    check = checks.check_now(model)
+    bad_weights, moments, has_nan_rate = check.bad_weights(), tuple(check.bad_moments()), checks.has_nan_rate(model)
     buffers = tuple(name for symptom in check.symptoms() if symptom.kind is not Kind.WEIGHTS for name in symptom.names)
     statistics = (model.name_of_slot(slot) for slot in model.checked_buffers() if model.is_statistic(slot))
     return Fault(
@@ -39,7 +39,7 @@ def describe_fault(
         bad_moments=moments,
         has_nan_rate=has_nan_rate,
         bad_at_start=tuple(model.bad_at_start),
-        ruinous_update=state.ruinous_update(model, updates, bad_weights, bool(buffers or moments or has_nan_rate)),
+        ruinous_update=checks.ruinous_update(model, updates, bad_weights, bool(buffers or moments or has_nan_rate)),
         learning_rates=tuple(model.learning_rates()),
         loss_scale=min((scaler.get_scale() for scaler in model.parts.scalers), default=None),
         **more,

@@ -5,9 +5,8 @@ from __future__ import annotations
 from torch import Tensor
 
 from monai_nanguard.finite.meter import Meter
-from monai_nanguard.guard.detectors.gradients import Gradients
-from monai_nanguard.guard.detectors.outputs import OutputCheck
 from monai_nanguard.ranks.votes import Votes
+from monai_nanguard.step.checks import Gradients, OutputCheck
 from monai_nanguard.step.symptoms import Kind, Symptom
 from monai_nanguard.step.watcher import Watcher
 from monai_nanguard.tensors.fused import Probe, non_finite

@@ -14,11 +14,11 @@ from torch.optim import Optimizer
 from monai_nanguard import torch_compat
 from monai_nanguard.batches.batch import batch_versions
 from monai_nanguard.finite.meter import Meter
-from monai_nanguard.guard.detectors.gradients import Gradients
 from monai_nanguard.patching import undoing
 from monai_nanguard.ranks.votes import Votes
 from monai_nanguard.state.step_start import parameters_of
 from monai_nanguard.step import amp
+from monai_nanguard.step.checks import Gradients
 from monai_nanguard.step.conclusion import Conclusion
 from monai_nanguard.step.exceptions import always_passes, in_short, release_frames, reports_non_finite
 from monai_nanguard.step.findings import Findings

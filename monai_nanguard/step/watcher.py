@@ -12,7 +12,6 @@ from torch.optim import Optimizer
 
 from monai_nanguard.batches.batch import Batch
 from monai_nanguard.batches.traits import Traits
-from monai_nanguard.guard.detectors.batch import BatchCheck
 from monai_nanguard.options import Options
 from monai_nanguard.patching import Undo
 from monai_nanguard.ranks import ddp
@@ -23,6 +22,7 @@ from monai_nanguard.state.step_start import StartState
 from monai_nanguard.state.training_state import ModelState, gradients_of
 from monai_nanguard.step import amp
 from monai_nanguard.step.accumulation import Accumulation
+from monai_nanguard.step.checks import BatchCheck
 from monai_nanguard.step.fault import Fault
 from monai_nanguard.step.faults import describe_fault
 from monai_nanguard.step.result import StepResult, Update

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from monai_nanguard.guard.detectors.finite import Collapse, FiniteFaults, Signals, Spike, Stall
+from monai_nanguard.finite.detectors import Collapse, FiniteFaults, Signals, Spike, Stall
 
 
 def feed(steps, change=lambda step: {}, detectors=None):

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.faults.finite.faulty import FAULTY
 from benchmarks.faults.finite.healthy import HEALTHY
-from monai_nanguard.guard.detectors.finite import FiniteFaults, Signals, Spike
+from monai_nanguard.finite.detectors import FiniteFaults, Signals, Spike
 from tests.finite.signals import record
 
 STALLS = {
