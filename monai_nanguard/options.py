@@ -14,9 +14,9 @@ from torch import nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from monai_nanguard import torch_compat
 from monai_nanguard.errors import ArgumentError, ArgumentTypeError
 from monai_nanguard.explain.replay import Again, NoReplay
+from monai_nanguard.hooks import hookable
 from monai_nanguard.incidents.records import Incident
 from monai_nanguard.unsupported import refuse_unsupported
 
@@ -26,7 +26,6 @@ _CHOICES = {
     "finite_faults": ("warn", "act", "ignore"),
     "bad_cases": ("void", "exclude"),
 }
-_INNER_OPTIMIZERS = ("optimizer", "_optimizer", "base_optimizer")
 
 
 class _Default(str):
@@ -167,19 +166,6 @@ def several(value: Any) -> tuple[Any, ...]:
     if isinstance(value, nn.Module | torch.Tensor | str) or not isinstance(value, Iterable):
         return () if value is None else (value,)
     return tuple(item for item in (value.values() if isinstance(value, Mapping) else value) if item is not None)
-
-
-def hookable(optimizer: Any) -> torch.optim.Optimizer | None:
-    """The torch optimizer that does the stepping: this one, or the one inside a wrapper such as Lookahead."""
-    for _ in range(4):
-        attributes = getattr(optimizer, "__dict__", {})
-        inner = next((attributes[key] for key in _INNER_OPTIMIZERS if key in attributes), None)
-        if inner is None and isinstance(optimizer, torch.optim.Optimizer):
-            if torch_compat.has_step_hooks(optimizer):
-                return optimizer
-            inner = next((value for value in attributes.values() if isinstance(value, torch.optim.Optimizer)), None)
-        optimizer = inner
-    return None
 
 
 def _within(value: Any, most: float) -> bool:

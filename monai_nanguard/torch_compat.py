@@ -1,23 +1,21 @@
-"""Every private name of torch that this package uses, and every patch that the whole process can see.
+"""Every private name of torch that this package uses.
 
 tests/test_torch_compat.py holds torch to this contract, and `check_torch` tells a user whose torch has broken it.
 """
 
 from __future__ import annotations
 
-import sys
-import threading
-import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache, partial, reduce, wraps
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import cache
 from importlib import import_module
+from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.optim import Optimizer
 
 from monai_nanguard.errors import NanGuardError
 from monai_nanguard.patching import Undo, set_until
@@ -36,7 +34,12 @@ _PRIVATE_NAMES = (
 
 def check_torch(names: Sequence[str] = _PRIVATE_NAMES) -> None:
     """Refuse a version of torch that lacks a private name which the guard needs."""
-    missing = [name for name in names if reduce(lambda x, part: getattr(x, part, None), name.split("."), torch) is None]
+    missing = []
+    for name in names:
+        try:
+            attrgetter(name)(torch)
+        except AttributeError:
+            missing.append(name)
     if missing:
         raise NanGuardError(
             f"torch {torch.__version__} has no {', '.join(f'torch.{name}' for name in missing)}, so it cannot be "
@@ -180,8 +183,6 @@ def divisor_of(node: Any) -> float:
 
 # Replays
 
-_replay_lock = threading.RLock()
-
 
 def dispatch_mode_class() -> Any:
     return import_module("torch.utils._python_dispatch").TorchDispatchMode
@@ -214,22 +215,6 @@ def remove_function_mode(mode: Any) -> None:
     for other in reversed(stack):
         if other is not mode:
             torch._C._push_on_torch_function_stack(other)
-
-
-@contextmanager
-def replay_settings() -> Iterator[None]:
-    """No warnings and no compiled code. These settings belong to the process, so threads take turns."""
-    # A compiled model that meets a dispatch mode would stay eager for good.
-    eager = torch.compiler.set_stance if "torch._dynamo" in sys.modules else nullcontext
-    with (
-        _replay_lock,
-        earlier_handlers_muted(),
-        warnings.catch_warnings(),
-        eager("force_eager"),
-        torch.jit.optimized_execution(False),
-    ):
-        warnings.simplefilter("ignore")
-        yield
 
 
 # DistributedDataParallel
@@ -275,132 +260,17 @@ def is_being_traced() -> bool:
     return is_capturing or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
 
 
-# Patches. Each is in place only while it has a handler, and a handler hears only the thread that added it.
-
-_patch_lock = threading.RLock()
-
-
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.scope = object()
+@cache
+def _device_types() -> tuple[str, ...]:
+    accelerator = torch.accelerator.current_accelerator()
+    known = accelerator is not None and torch.amp.is_autocast_available(accelerator.type)
+    return ("cpu", accelerator.type) if accelerator and known else ("cpu",)
 
 
-_thread = _Thread()
+def open_autocasts() -> dict[str, torch.dtype]:
+    """The autocast regions that are open here, by type of device."""
+    return {kind: torch.get_autocast_dtype(kind) for kind in _device_types() if torch.is_autocast_enabled(kind)}
 
 
-@contextmanager
-def earlier_handlers_muted() -> Iterator[None]:
-    """Inside, only the handlers that are added inside are called."""
-    outer, _thread.scope = _thread.scope, object()
-    try:
-        yield
-    finally:
-        _thread.scope = outer
-
-
-class _Patch:
-    """One function of a class or module, routed through handlers."""
-
-    def __init__(self, owner: Any, name: str) -> None:
-        self.handlers: tuple[tuple[object, Callable[..., Any]], ...] = ()
-        self.owner, self.name = owner, name
-        self.original = original = vars(owner)[name]
-
-        @passed_over
-        def routed(*args: Any, **kwargs: Any) -> Any:
-            call = original
-            if not is_compiling():
-                scope = _thread.scope
-                for own, handler in self.handlers:
-                    if own is scope:
-                        call = partial(handler, call)
-            return call(*args, **kwargs)
-
-        self.routed = wraps(original)(routed)
-
-    def install(self) -> None:
-        if vars(self.owner)[self.name] is self.original:
-            setattr(self.owner, self.name, self.routed)
-
-    def uninstall(self) -> None:
-        if vars(self.owner)[self.name] is self.routed:  # Else someone has wrapped it, and it passes their calls on.
-            setattr(self.owner, self.name, self.original)
-
-
-class _OptimizerHook:
-    """torch's hook before or after the step of any optimizer. `register` names the function that adds it."""
-
-    def __init__(self, register: str) -> None:
-        self._register = register
-        self.handlers: tuple[tuple[object, Callable[..., Any]], ...] = ()
-        self._handle: Any = None
-        self._has_other_callers = self._is_running = False
-
-    @never_compiled
-    def _hook(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
-        own = [handler for scope, handler in self.handlers if scope is _thread.scope]
-        self._has_other_callers |= not own and threading.active_count() > 1
-        was_running, self._is_running = self._is_running, True
-        try:
-            for handler in own:
-                args, kwargs = handler(optimizer, args, kwargs) or (args, kwargs)
-        finally:
-            self._is_running = was_running
-        return args, kwargs
-
-    def install(self) -> None:
-        if self._handle is None:
-            self._handle = getattr(sys.modules["torch.optim.optimizer"], self._register)(self._hook)
-
-    def uninstall(self) -> None:
-        # Removing a hook while a thread is inside it would raise in that thread.
-        if self._handle is not None and not (self._has_other_callers or self._is_running):
-            self._handle.remove()
-            self._handle = None
-
-
-_patches: dict[tuple[Any, str], _Patch] = {}
-_pre_hook = _OptimizerHook("register_optimizer_step_pre_hook")
-_post_hook = _OptimizerHook("register_optimizer_step_post_hook")
-
-
-def _add_handler(undo: list[Undo], patch: _Patch | _OptimizerHook, handler: Callable[..., Any]) -> None:
-    entry = (_thread.scope, handler)
-
-    def remove() -> None:
-        with _patch_lock:
-            patch.handlers = tuple(other for other in patch.handlers if other is not entry)
-            if not patch.handlers:
-                patch.uninstall()
-
-    undo.append(remove)
-    patch.handlers += (entry,)
-    patch.install()
-
-
-def intercept(undo: list[Undo], owner: Any, name: str, handler: Callable[..., Any]) -> None:
-    """Until `undo` is run, this thread's calls of `owner.name(...)` become `handler(original, ...)`."""
-    with _patch_lock:
-        patch = _patches.get((owner, name))
-        # The same wrapper is used again where it can be, since a new one would make torch.compile start over.
-        if patch is None or not (patch.handlers or vars(owner)[name] in (patch.original, patch.routed)):
-            patch = _patches[owner, name] = _Patch(owner, name)
-        _add_handler(undo, patch, handler)
-
-
-def before_any_optimizer(undo: list[Undo], handler: Callable[[Any, Any, Any], Any]) -> None:
-    """Until `undo` is run, `handler` is a step pre-hook of every optimizer that this thread steps."""
-    with _patch_lock:
-        _add_handler(undo, _pre_hook, handler)
-
-
-def after_any_optimizer(undo: list[Undo], handler: Callable[[Any, Any, Any], None]) -> None:
-    """The same for a post-hook. It runs after the optimizer's own."""
-    with _patch_lock:
-        _add_handler(undo, _post_hook, handler)
-
-
-def with_own_method(kind: Any, name: str) -> set[type]:
-    """The class and those of its subclasses that define the method."""
-    below = (with_own_method(subclass, name) for subclass in kind.__subclasses__())
-    return ({kind} if name in vars(kind) else set()).union(*below)
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

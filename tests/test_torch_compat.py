@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode, has_torch_function
 
 import monai_nanguard
-from monai_nanguard import NanGuardError, StepGuard, torch_compat
+from monai_nanguard import NanGuardError, StepGuard, hooks, torch_compat
 from monai_nanguard.patching import undoing
 
 ONES = torch.ones(4)
@@ -93,7 +93,7 @@ def test_ddp(tmp_path, monkeypatch):
         wrapper.register_comm_hook("state", lambda state, bucket: None)
         with undoing() as undo, torch.no_grad():
             for name in (torch_compat.DDP_BEFORE_FORWARD, torch_compat.DDP_AFTER_FORWARD):
-                torch_compat.intercept(undo, DistributedDataParallel, name, lambda f, *a: calls.append(1) or f(*a))
+                hooks.intercept(undo, DistributedDataParallel, name, lambda f, *a: calls.append(1) or f(*a))
             wrapper(ONES)
         count = torch_compat.collectives_so_far(wrapper.process_group)
         torch.distributed.all_reduce(torch.ones(1))
@@ -111,18 +111,18 @@ def test_a_patch_hears_only_its_own_thread_and_goes_with_its_last_handler():
 
     def second():
         with undoing() as undo:
-            torch_compat.intercept(undo, owner, "number", lambda call, self: call(self) + 100)
+            hooks.intercept(undo, owner, "number", lambda call, self: call(self) + 100)
             entered.set()
             first_left.wait(10)
             results["second"] = owner().number()
 
     thread = threading.Thread(target=second)
     with undoing() as undo:
-        torch_compat.intercept(undo, owner, "number", lambda call, self: call(self) + 10)
+        hooks.intercept(undo, owner, "number", lambda call, self: call(self) + 10)
         thread.start()
         entered.wait(10)
         results["first"] = owner().number()
-        with torch_compat.earlier_handlers_muted():
+        with hooks.earlier_handlers_muted():
             results["muted"] = owner().number()
     results["afterwards"] = owner().number()
     first_left.set()
@@ -133,7 +133,7 @@ def test_a_patch_hears_only_its_own_thread_and_goes_with_its_last_handler():
 def test_someone_elses_patch_on_top_of_ours_is_kept():
     owner = type("Owner", (), {"number": lambda self: 1})
     with undoing() as undo:
-        torch_compat.intercept(undo, owner, "number", lambda call, self: call(self) + 10)
+        hooks.intercept(undo, owner, "number", lambda call, self: call(self) + 10)
         ours = owner.number
         owner.number = lambda self: ours(self) * 2
         assert owner().number() == 22

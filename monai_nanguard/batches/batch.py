@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from monai_nanguard import torch_compat
 from monai_nanguard.incidents.records import TRACE_KEY, Story
 from monai_nanguard.tensors.keys import INPUT_KEYS, is_target
 from monai_nanguard.tensors.memory import bare
@@ -248,9 +247,3 @@ def tensor_from(array: np.ndarray) -> Tensor | None:
 def is_small(batch: Any) -> bool:
     """Whether a batch has few enough tensors and numbers to be measured in a good step."""
     return next(islice(leaves(batch), _MOST_IN_GOOD_STEPS, None), None) is None
-
-
-def batch_versions(batch: Any) -> list[int]:
-    """Counters that rise when one of the batch's first tensors is written to."""
-    tensors = (leaf for _, leaf in islice(leaves(batch), 16) if isinstance(leaf, Tensor))
-    return list(map(torch_compat.version_of, tensors))

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from monai_nanguard import torch_compat
+from monai_nanguard import hooks, torch_compat
 from monai_nanguard.batches.batch import Batch
 from monai_nanguard.explain.replay import Again
 from monai_nanguard.patching import undoing
@@ -112,9 +112,9 @@ class PredictionCheck:
             undo.append(lambda: active_check.set(outer))
             active_check.set(self)
             if every_call:
-                torch_compat.intercept(undo, nn.Module, "__call__", self._call)
+                hooks.intercept(undo, nn.Module, "__call__", self._call)
                 for name in _WRITERS if (transforms := sys.modules.get("monai.transforms")) else ():
-                    torch_compat.intercept(undo, getattr(transforms, name), "__call__", self._write)
+                    hooks.intercept(undo, getattr(transforms, name), "__call__", self._write)
             with suppress(EndStep):
                 yield
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.amp import GradScaler
 
-from monai_nanguard import torch_compat
+from monai_nanguard import hooks
 from monai_nanguard.explain.places import Places
 from monai_nanguard.explain.replay import Again, Replay
 from monai_nanguard.explain.sandbox import Sandbox, WouldCommunicate
@@ -56,9 +56,9 @@ def hidden_overflow(result: StepResult, again: Again) -> Origin | None:
 
     def forward_pass(batch: Any) -> Any:
         with undoing() as undo:
-            torch_compat.intercept(undo, torch.autograd, "backward", _end_replay)
-            for kind in torch_compat.with_own_method(GradScaler, "scale"):
-                torch_compat.intercept(undo, kind, "scale", _end_replay)
+            hooks.intercept(undo, torch.autograd, "backward", _end_replay)
+            for kind in hooks.with_own_method(GradScaler, "scale"):
+                hooks.intercept(undo, kind, "scale", _end_replay)
             return again.run(batch)
 
     mode = _Overflows(Places(result.start.parts.networks))

@@ -4,29 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from monai_nanguard import torch_compat
+from monai_nanguard import hooks, torch_compat
 from monai_nanguard.patching import undoing
 from monai_nanguard.tensors.fused import HALF
 from monai_nanguard.tensors.nests import map_leaves
-
-
-@cache
-def _device_types() -> tuple[str, ...]:
-    accelerator = torch.accelerator.current_accelerator()
-    known = accelerator is not None and torch.amp.is_autocast_available(accelerator.type)
-    return ("cpu", accelerator.type) if accelerator and known else ("cpu",)
-
-
-def open_autocasts() -> dict[str, torch.dtype]:
-    """The autocast regions that are open here, by type of device."""
-    return {kind: torch.get_autocast_dtype(kind) for kind in _device_types() if torch.is_autocast_enabled(kind)}
+from monai_nanguard.torch_compat import open_autocasts
 
 
 @contextmanager
@@ -39,7 +28,7 @@ def noting_autocast(seen: set[str]) -> Iterator[None]:
         return entered
 
     with undoing() as undo:
-        torch_compat.intercept(undo, torch.autocast, "__enter__", note)
+        hooks.intercept(undo, torch.autocast, "__enter__", note)
         yield
 
 
@@ -82,7 +71,7 @@ def in_float32(networks: Sequence[nn.Module]) -> Iterator[None]:
                         slots[name] = copies.setdefault(id(tensor), wide)
         for kind in open_autocasts():
             stack.enter_context(torch.autocast(kind, enabled=False))
-        torch_compat.intercept(undo, torch.autocast, "__enter__", enter_disabled)
+        hooks.intercept(undo, torch.autocast, "__enter__", enter_disabled)
         if any(not weight.is_cpu for network in networks for weight in network.parameters()):
             stack.enter_context(torch.autograd.graph.save_on_cpu())  # The activations are twice their usual size.
         stack.enter_context(_NoHalfCasts())

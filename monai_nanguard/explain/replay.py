@@ -17,16 +17,17 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from monai_nanguard import torch_compat
+from monai_nanguard import hooks, torch_compat
 from monai_nanguard.explain.sandbox import Sandbox
 from monai_nanguard.patching import Undo, set_until, undoing
-from monai_nanguard.state.step_start import Parts, StartState, parameters_of, refill
+from monai_nanguard.state.step_start import Parts, StartState, refill
 from monai_nanguard.step.exceptions import in_short, release_frames, reports_non_finite
 from monai_nanguard.step.result import StepResult
 from monai_nanguard.step.screen import Screen
 from monai_nanguard.step.symptoms import GRADIENT_KINDS, Kind
 from monai_nanguard.tensors.fused import LARGEST_NORM, Probe, confirmed, non_finite, non_finite_kinds
 from monai_nanguard.tensors.nests import checked_leaves, map_leaves, tensors_in
+from monai_nanguard.torch_compat import parameters_of
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class Replay:
         """Run on a batch, in a setting and under a mode. Returns the bad results: tensors, floats or an exception."""
         self._losses, self._bad, self._updates, self._judged = [], [], 0, None
         batch = map_leaves(batch, lambda _, leaf: leaf)  # The step may change the containers.
-        with torch_compat.replay_settings(), undoing() as undo:
+        with hooks.replay_settings(), undoing() as undo:
             _keep_the_present(undo, self._parts)
             self._result.start.rewind()
             self._masks = {id(buffer) for buffer in self._non_finite_buffers()}
@@ -110,13 +111,13 @@ class Replay:
         return symptom is not None and symptom.detail == in_short(error)
 
     def _intercept(self, undo: list[Undo]) -> None:
-        torch_compat.before_any_optimizer(undo, self._optimizer_step)
-        torch_compat.intercept(undo, GradScaler, "step", self._scaler_step)
-        torch_compat.intercept(undo, torch.autograd, "backward", self._backward)
-        torch_compat.intercept(undo, threading.Thread, "start", self._start_thread)
-        torch_compat.intercept(undo, nn.DataParallel, "parallel_apply", _in_turn)
-        for kind in torch_compat.with_own_method(LRScheduler, "step"):
-            torch_compat.intercept(undo, kind, "step", lambda *args, **kwargs: None)
+        hooks.before_any_optimizer(undo, self._optimizer_step)
+        hooks.intercept(undo, GradScaler, "step", self._scaler_step)
+        hooks.intercept(undo, torch.autograd, "backward", self._backward)
+        hooks.intercept(undo, threading.Thread, "start", self._start_thread)
+        hooks.intercept(undo, nn.DataParallel, "parallel_apply", _in_turn)
+        for kind in hooks.with_own_method(LRScheduler, "step"):
+            hooks.intercept(undo, kind, "step", lambda *args, **kwargs: None)
         for wrapper in self._parts.wrappers:  # Without its wrapper's forward, a module talks to nobody.
             set_until(undo, wrapper, "forward", partial(_unwrapped, wrapper))
 

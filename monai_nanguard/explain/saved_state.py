@@ -18,12 +18,12 @@ from monai_nanguard import torch_compat
 from monai_nanguard.batches.batch import Arguments
 from monai_nanguard.batches.saved_batch import storable
 from monai_nanguard.explain.facts import Facts
-from monai_nanguard.explain.precision import open_autocasts
 from monai_nanguard.incidents.records import Story
 from monai_nanguard.patching import undoing
-from monai_nanguard.state.step_start import Parts, RandomState, overwrite, parameters_of
+from monai_nanguard.state.step_start import Parts, RandomState, overwrite
 from monai_nanguard.tensors.host_copy import HostCopy
 from monai_nanguard.tensors.nests import leaves, map_leaves
+from monai_nanguard.torch_compat import open_autocasts, parameters_of
 
 _DEEPEST = 12
 

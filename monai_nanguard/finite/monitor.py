@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from monai_nanguard.batches.batch import Batch
-from monai_nanguard.explain import hidden_overflow as confirm
+from monai_nanguard.explain.hidden_overflow import hidden_overflow
 from monai_nanguard.explain.replay import Again
 from monai_nanguard.finite import wording
 from monai_nanguard.finite.detectors import Collapse, FiniteFaults, Spike, Stall
@@ -253,7 +253,7 @@ class Follower:
                 self.troubles.append(Trouble(words, place, calm, self.acts, None if outlier else lr, outlier))
         elif is_news:
             may_hide_inf = again and stall.reason in ("zero_gradient", "vanished_gradient")
-            overflow = confirm.hidden_overflow(result, again) if again and may_hide_inf else None
+            overflow = hidden_overflow(result, again) if again and may_hide_inf else None
             self.troubles.append(Trouble(wording.of_stall(stall, meter.live_weights, overflow), place, stall.since - 1))
 
     def _check_masks(self, result: StepResult, loss: float) -> None:

@@ -16,7 +16,7 @@ from monai_nanguard.batches.batch import Batch
 from monai_nanguard.errors import ArgumentTypeError, BadVolumeError
 from monai_nanguard.evaluation.predictions import Plan, PredictionCheck, active_check, kinds_in_input
 from monai_nanguard.explain.explainer import Context, Explainer
-from monai_nanguard.explain.precision import open_autocasts, widened
+from monai_nanguard.explain.precision import widened
 from monai_nanguard.explain.replay import Again, NoReplay
 from monai_nanguard.finite.detectors import Trend
 from monai_nanguard.guard.base import Guard
@@ -27,6 +27,7 @@ from monai_nanguard.state.discovery import discover
 from monai_nanguard.step.step import Extras, Step, StepWatch
 from monai_nanguard.step.watcher import Watcher
 from monai_nanguard.tensors.fused import HALF
+from monai_nanguard.torch_compat import open_autocasts
 
 _Infer = Callable[[Any, Any], Any]
 # These do nothing with a network but call it, so a function may stand in for it.

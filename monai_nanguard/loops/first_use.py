@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from monai_nanguard import torch_compat
+from monai_nanguard import hooks, torch_compat
 from monai_nanguard.logs import logger
 from monai_nanguard.loops.imports import when_imported
 from monai_nanguard.loops.threads import warn_of_other_threads
@@ -68,7 +68,7 @@ def _wait_in(kind: str, names: tuple[str, ...], module: object) -> None:
 
 def _wait_for(kind: type, names: tuple[str, ...]) -> None:
     for name in names:
-        torch_compat.intercept(_waiting, kind, name, partial(_first_use, kind, name))
+        hooks.intercept(_waiting, kind, name, partial(_first_use, kind, name))
 
 
 @torch_compat.passed_over

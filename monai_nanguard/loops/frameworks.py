@@ -7,7 +7,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from monai_nanguard import torch_compat
+from monai_nanguard import hooks
 from monai_nanguard.guard.base import GuardState
 from monai_nanguard.loops.first_use import TRAINERS, note_guarded
 from monai_nanguard.loops.imports import when_imported
@@ -28,7 +28,7 @@ def intercepting(undo: list[Undo], kind: str, names: Sequence[str], handler: Any
 
     def install(module: ModuleType) -> None:
         for name in set(names) & set(vars(getattr(module, kind, object))):
-            torch_compat.intercept(undo, getattr(module, kind), name, handler)
+            hooks.intercept(undo, getattr(module, kind), name, handler)
 
     return install
 
@@ -102,8 +102,8 @@ def _make_safe(undo: list[Undo], module: ModuleType) -> None:
     def write(name: str, _: object, writer: Any, /, *args: Any, **kwargs: Any) -> Any:
         from monai_nanguard.handlers.safe_writer import SafeWriter
 
-        with torch_compat.earlier_handlers_muted():
+        with hooks.earlier_handlers_muted():
             return getattr(SafeWriter(_OwnMethods(writer, module.SummaryWriter)), name)(*args, **kwargs)
 
     for name in _WRITES:
-        torch_compat.intercept(undo, module.SummaryWriter, name, partial(write, name))
+        hooks.intercept(undo, module.SummaryWriter, name, partial(write, name))

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from monai_nanguard.loops.registry import Registry
-from monai_nanguard.state.step_start import parameters_of
 from monai_nanguard.tensors.nests import tensors_in
+from monai_nanguard.torch_compat import parameters_of
 
 
 @dataclass

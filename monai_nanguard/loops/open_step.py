@@ -14,8 +14,8 @@ from monai_nanguard.loops.losses import Losses
 from monai_nanguard.loops.models import Model, Models
 from monai_nanguard.loops.networks import Networks
 from monai_nanguard.loops.recording import Recording
-from monai_nanguard.state.step_start import parameters_of
 from monai_nanguard.step.step import Step
+from monai_nanguard.torch_compat import parameters_of
 
 _SHORTEST_FOLD = 20  # Meta-learning reloads its weights and makes a new optimizer every few steps.
 

@@ -12,7 +12,6 @@ from torch import Tensor
 from monai_nanguard.batches.traits import measure
 from monai_nanguard.explain.data_advice import Damage, for_non_finite
 from monai_nanguard.explain.environment import environment
-from monai_nanguard.explain.precision import open_autocasts
 from monai_nanguard.incidents.recorder import now
 from monai_nanguard.incidents.records import Incident, Sample, some
 from monai_nanguard.ranks.votes import own_rank, world_size
@@ -20,6 +19,7 @@ from monai_nanguard.tensors.fused import Numbers, Probe
 from monai_nanguard.tensors.memory import bare, can_be_non_finite
 from monai_nanguard.tensors.nests import leaves
 from monai_nanguard.tensors.values import all_finite
+from monai_nanguard.torch_compat import open_autocasts
 
 _MOST_WAITING = 256
 _MOST_OUTPUTS = 16

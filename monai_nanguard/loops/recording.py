@@ -15,12 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from monai_nanguard import torch_compat
-from monai_nanguard.explain.precision import open_autocasts
 from monai_nanguard.explain.replay import Again, NoReplay
 from monai_nanguard.state.step_start import RandomState
 from monai_nanguard.tensors.memory import bare
 from monai_nanguard.tensors.nests import Path, leaves, map_leaves
 from monai_nanguard.tensors.values import all_finite
+from monai_nanguard.torch_compat import open_autocasts
 
 _MOST_MODULE_CALLS = 64
 _MOST_CALLS = 2048

@@ -13,11 +13,11 @@ from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from monai_nanguard import torch_compat
-from monai_nanguard.options import hookable
+from monai_nanguard import hooks, torch_compat
+from monai_nanguard.hooks import hookable
 from monai_nanguard.patching import Undo
 from monai_nanguard.state.copies import Shapes, shapes_of
-from monai_nanguard.state.step_start import parameters_of
+from monai_nanguard.torch_compat import parameters_of
 
 _SEARCH_SECONDS, _SEARCH_SHARE = 5.0, 0.01
 _NEWEST = 16
@@ -49,7 +49,7 @@ class Registry:
     def listen(self, undo: list[Undo]) -> None:
         for kind in (nn.Module, Optimizer):
             for name in ("__init__", "__setstate__"):
-                torch_compat.intercept(undo, kind, name, self._made)
+                hooks.intercept(undo, kind, name, self._made)
 
     @torch_compat.passed_over
     def _made(self, call: Callable[..., None], made: Any, /, *args: Any, **kwargs: Any) -> None:

@@ -15,7 +15,7 @@ from torch import nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from monai_nanguard import torch_compat
+from monai_nanguard import hooks
 from monai_nanguard.batches.batch import Arguments
 from monai_nanguard.errors import ArgumentError, ArgumentTypeError, NanGuardError
 from monai_nanguard.explain.explainer import Context, Explainer
@@ -154,7 +154,7 @@ def _raise_at_origin(incident: Incident, result: StepResult, saved: SavedState, 
 
         try:
             with undoing() as undo:
-                torch_compat.before_any_optimizer(undo, stop)
+                hooks.before_any_optimizer(undo, stop)
                 again.run(saved.batch())
         except NanGuardError as error:
             raise at_users_line(error, str(incident)) from None

@@ -23,8 +23,9 @@ from monai_nanguard.explain.saved_state import is_trained, named_modules, named_
 from monai_nanguard.incidents.files import check_format
 from monai_nanguard.incidents.records import Story, some
 from monai_nanguard.logs import logger
-from monai_nanguard.state.step_start import Parts, RandomState, overwrite, parameters_of
+from monai_nanguard.state.step_start import Parts, RandomState, overwrite
 from monai_nanguard.step.exceptions import in_short
+from monai_nanguard.torch_compat import parameters_of
 
 _KEYS = ("networks", "optimizers", "scalers", "batch", "batch_types", "random", "history")
 _DEVICE_OPTIONS = ("fused", "foreach", "capturable")  # These belong to the machine, not to the training.

@@ -19,8 +19,8 @@ from monai_nanguard.explain.replay import Again
 from monai_nanguard.guard.base import Guard, with_options
 from monai_nanguard.guard.training_run import Run
 from monai_nanguard.loops.first_use import note_guarded
-from monai_nanguard.loops.hooks import LoopHooks
-from monai_nanguard.loops.loop import Loop
+from monai_nanguard.loops.listener import LoopHooks
+from monai_nanguard.loops.step_finder import Loop
 from monai_nanguard.loops.threads import owned_by, owner
 from monai_nanguard.patching import undoing
 from monai_nanguard.state.discovery import Found, discover, discover_in_frame
@@ -77,23 +77,23 @@ class StepGuard(Guard):
             ...         dice_loss(model(batch["image"]), batch["label"]).backward()
             ...         optimizer.step()
         """
-        hooks = self._blocks = self._blocks or LoopHooks(Loop(self._state, is_unedited=False))
-        loop = hooks.loop
+        listener = self._blocks = self._blocks or LoopHooks(Loop(self._state, is_unedited=False))
+        loop = listener.loop
         if owner() is loop:
             raise NanGuardError("This guard is already in a step. A `with guard.step(batch):` block cannot be nested.")
         with undoing() as undo, owned_by(loop):
-            hooks.install(undo)
-            hooks.watch_zero_grad(undo)
+            listener.install(undo)
+            listener.watch_zero_grad(undo)
             undo.append(loop.leave_block)
             loop.fetched(batch)
-            hooks.safely(loop.begin_if_hidden)
+            listener.safely(loop.begin_if_hidden)
             error = None
             try:
                 yield
             except BaseException as raised:
                 error = raised
             try:
-                hooks.safely(lambda: loop.step or loop.begin_unseen_step())
+                listener.safely(lambda: loop.step or loop.begin_unseen_step())
                 if not loop.end_step(error) and error is not None:
                     raise error
             finally:

@@ -19,16 +19,16 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.utils.data import get_worker_info
 
-from monai_nanguard import torch_compat
+from monai_nanguard import hooks, torch_compat
 from monai_nanguard.errors import TrainingStopped
 from monai_nanguard.guard.base import Guard, GuardState, with_options
 from monai_nanguard.incidents.recorder import Recorder
 from monai_nanguard.logs import logger
 from monai_nanguard.loops import first_use, frameworks
-from monai_nanguard.loops.hooks import LoopHooks
 from monai_nanguard.loops.imports import when_imported
-from monai_nanguard.loops.loop import Loop
+from monai_nanguard.loops.listener import LoopHooks
 from monai_nanguard.loops.predictions import Predictions
+from monai_nanguard.loops.step_finder import Loop
 from monai_nanguard.loops.threads import unguarded, warn_of_other_threads
 from monai_nanguard.patching import Undo, run_all
 from monai_nanguard.ranks.votes import own_rank
@@ -110,11 +110,11 @@ class ProgramGuard(Guard):
             self._close(error.__context__ if isinstance(error, SystemExit) else error)
 
     def _close(self, error: BaseException | None) -> None:
-        hooks, self._hooks = self._hooks, None
-        if hooks:
+        installed, self._hooks = self._hooks, None
+        if installed:
             _active.remove(self)
             atexit.unregister(self._at_exit)
-            hooks.close(error)
+            installed.close(error)
             if error is None and not _active:
                 unguarded.raise_if_ruined()
 
@@ -135,9 +135,9 @@ class _ProgramHooks(LoopHooks):
         warn_of_other_threads(self._after_close)
         undo = self._undo
         self.install(undo)
-        torch_compat.after_any_optimizer(undo, self._after_optimizer)
-        torch_compat.intercept(undo, GradScaler, "update", self._update)
-        torch_compat.intercept(undo, torch_compat.loader_iterator(), "__next__", self._fetch)
+        hooks.after_any_optimizer(undo, self._after_optimizer)
+        hooks.intercept(undo, GradScaler, "update", self._update)
+        hooks.intercept(undo, torch_compat.loader_iterator(), "__next__", self._fetch)
         loaders = (_ENDLESS, "__next__", self._fetch_from_endless), (_ITERABLES, "__iter__", self._iterate)
         for table, name, handler in loaders:
             for module, kind in table.items():

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from monai_nanguard import torch_compat
+from monai_nanguard import hooks, torch_compat
 from monai_nanguard.errors import NanGuardError
 from monai_nanguard.patching import Undo, patched
 from monai_nanguard.ranks.votes import world_size
@@ -85,8 +85,8 @@ class Passes:
             refuse_join(self._wrappers)
             self._events, self._is_inside = [], False
             self._collectives = self._count()
-            torch_compat.intercept(undo, DistributedDataParallel, torch_compat.DDP_BEFORE_FORWARD, self._before_forward)
-            torch_compat.intercept(undo, DistributedDataParallel, torch_compat.DDP_AFTER_FORWARD, self._after_forward)
+            hooks.intercept(undo, DistributedDataParallel, torch_compat.DDP_BEFORE_FORWARD, self._before_forward)
+            hooks.intercept(undo, DistributedDataParallel, torch_compat.DDP_AFTER_FORWARD, self._after_forward)
 
     def end_good_step(self) -> None:
         if self._events and len(self._known) < _MOST_KNOWN:

@@ -12,9 +12,9 @@ from torch.optim import Optimizer
 from monai_nanguard import torch_compat
 from monai_nanguard.batches.saved_batch import storable
 from monai_nanguard.state.snapshot import Snapshot
-from monai_nanguard.state.step_start import parameters_of
 from monai_nanguard.state.training_state import ModelState
 from monai_nanguard.tensors.nests import map_leaves
+from monai_nanguard.torch_compat import parameters_of
 
 
 def checkpoint_of(model: ModelState, snapshot: Snapshot | None, device_is_lost: bool = False) -> dict[str, Any]:

@@ -18,8 +18,9 @@ import torch
 from torch import nn
 
 from monai_nanguard import torch_compat
-from monai_nanguard.options import hookable
-from monai_nanguard.state.step_start import GENERATOR_TYPES, parameters_of
+from monai_nanguard.hooks import hookable
+from monai_nanguard.state.step_start import GENERATOR_TYPES
+from monai_nanguard.torch_compat import parameters_of
 from monai_nanguard.unsupported import framework_of
 
 _DEEPEST = 8

@@ -18,12 +18,12 @@ from monai_nanguard.logs import logger
 from monai_nanguard.options import Options
 from monai_nanguard.state.copies import NetworkCopies
 from monai_nanguard.state.snapshot import Snapshot, content_of, load, loaded, rebuilt_with, to_host
-from monai_nanguard.state.step_start import parameters_of
 from monai_nanguard.state.training_state import ModelState, state_of
 from monai_nanguard.step.checks import is_usable
 from monai_nanguard.tensors.fused import non_finite, non_finite_kinds
 from monai_nanguard.tensors.host_copy import HostCopy
 from monai_nanguard.tensors.nests import leaves
+from monai_nanguard.torch_compat import parameters_of
 
 _KEPT = 2
 _EARLIEST = 25

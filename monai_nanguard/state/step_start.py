@@ -46,10 +46,6 @@ class Parts:
         return [table[key] if key in table else None for table, key in self.slots]  # noqa: SIM401
 
 
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 class StartState:
     """The state of some parts at one moment. It reuses its memory, so `save` is one copy per device and dtype."""
 

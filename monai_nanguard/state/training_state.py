@@ -10,13 +10,15 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from monai_nanguard import torch_compat
+from monai_nanguard.hooks import hookable
 from monai_nanguard.logs import logger
-from monai_nanguard.options import Options, hookable
+from monai_nanguard.options import Options
 from monai_nanguard.state.discovery import Found
-from monai_nanguard.state.step_start import Parts, parameters_of
+from monai_nanguard.state.step_start import Parts
 from monai_nanguard.tensors.fused import non_finite
 from monai_nanguard.tensors.memory import can_be_non_finite
 from monai_nanguard.tensors.values import count_non_finite
+from monai_nanguard.torch_compat import parameters_of
 from monai_nanguard.unsupported import refuse_unsupported
 
 _LARGEST_CODEBOOK = 1 << 22  # Every step copies it.

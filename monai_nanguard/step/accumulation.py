@@ -16,9 +16,10 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from monai_nanguard import torch_compat
+from monai_nanguard import hooks, torch_compat
 from monai_nanguard.patching import Undo, run_all
-from monai_nanguard.state.step_start import Parts, parameters_of
+from monai_nanguard.state.step_start import Parts
+from monai_nanguard.torch_compat import parameters_of
 
 _LONGEST_GUESS = 32
 FIRST_STEPS = 16  # So long, a run in its first window is watched for calls of `zero_grad`.
@@ -239,7 +240,7 @@ class Accumulation:
             return call(owner, *args, **kwargs)
 
         for kind in (Optimizer, nn.Module):
-            torch_compat.intercept(undo, kind, "zero_grad", zero_grad)
+            hooks.intercept(undo, kind, "zero_grad", zero_grad)
 
     @torch_compat.never_compiled
     def _note_zero_grad(self, owner: Optimizer | nn.Module) -> None:

@@ -10,13 +10,14 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from monai_nanguard import torch_compat
+from monai_nanguard import hooks, torch_compat
 from monai_nanguard.patching import Undo
-from monai_nanguard.state.step_start import Parts, StartState, parameters_of
+from monai_nanguard.state.step_start import Parts, StartState
 from monai_nanguard.state.training_state import ModelState
 from monai_nanguard.step.optimizer_hooks import OptimizerHooks
 from monai_nanguard.step.symptoms import Kind, Symptom
 from monai_nanguard.tensors.fused import Numbers, Probe, non_finite
+from monai_nanguard.torch_compat import parameters_of
 
 _FUSED_ATTRIBUTES = ("found_inf", "grad_scale")
 
@@ -30,8 +31,8 @@ class ScalerHooks:
 
     def install(self, undo: list[Undo]) -> None:
         for name, handler in (("scale", self._scale), ("step", self._step)):
-            for kind in torch_compat.with_own_method(GradScaler, name):
-                torch_compat.intercept(undo, kind, name, handler)
+            for kind in hooks.with_own_method(GradScaler, name):
+                hooks.intercept(undo, kind, name, handler)
 
     def take_scaled(self) -> bool:
         """Whether the loss of the coming backward pass has been noted already, before it was scaled."""

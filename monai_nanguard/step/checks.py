@@ -16,7 +16,7 @@ from torch import Tensor
 from monai_nanguard import torch_compat
 from monai_nanguard.batches.batch import Field
 from monai_nanguard.batches.traits import Traits, measure
-from monai_nanguard.state.step_start import Parts, StartState, parameters_of
+from monai_nanguard.state.step_start import Parts, StartState
 from monai_nanguard.state.training_state import ModelState, state_of
 from monai_nanguard.step.fault import RuinousUpdate
 from monai_nanguard.step.result import Update
@@ -26,6 +26,7 @@ from monai_nanguard.tensors.fused import HALF, LARGEST_NORM, Numbers, Probe, con
 from monai_nanguard.tensors.memory import bare, can_be_non_finite
 from monai_nanguard.tensors.nests import Path, checked_leaves, leaves, spell
 from monai_nanguard.tensors.values import all_finite, finite_range
+from monai_nanguard.torch_compat import parameters_of
 
 _MOST_LEAVES = 1024
 

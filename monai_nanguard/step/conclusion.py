@@ -14,13 +14,13 @@ from monai_nanguard.batches.traits import Measurement
 from monai_nanguard.finite.outliers import Ranges
 from monai_nanguard.ranks import ddp
 from monai_nanguard.ranks.votes import Votes
-from monai_nanguard.state.step_start import parameters_of
 from monai_nanguard.step import amp, checks
 from monai_nanguard.step.accumulation import StepEnd
 from monai_nanguard.step.checks import Gradients
 from monai_nanguard.step.findings import Findings
 from monai_nanguard.step.result import Measures, Outcome, StepResult, Update
 from monai_nanguard.step.symptoms import Kind, Symptom
+from monai_nanguard.torch_compat import parameters_of
 
 if TYPE_CHECKING:
     from monai_nanguard.step.step import Extras, Step

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from monai_nanguard import torch_compat
-from monai_nanguard.options import hookable
+from monai_nanguard import hooks, torch_compat
+from monai_nanguard.hooks import hookable
 from monai_nanguard.patching import Undo
-from monai_nanguard.state.step_start import parameters_of
 from monai_nanguard.step.result import Outcome, Update
+from monai_nanguard.torch_compat import parameters_of
 
 # Gets the optimizer, a closure's loss, and whether a scaler has already refused the update.
 Judge = Callable[[Optimizer, Any, bool], Update]
@@ -54,7 +54,7 @@ class OptimizerHooks:
         for optimizer in optimizers:
             self._hook(optimizer)
         # This runs before an optimizer's own hooks, so one that is hooked there is hooked in time.
-        torch_compat.before_any_optimizer(self._undo, self.meet)
+        hooks.before_any_optimizer(self._undo, self.meet)
 
     @property
     def is_in_optimizer(self) -> bool:

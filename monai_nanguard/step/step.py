@@ -11,12 +11,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from monai_nanguard import torch_compat
-from monai_nanguard.batches.batch import batch_versions
+from monai_nanguard import hooks, torch_compat
 from monai_nanguard.finite.meter import Meter
 from monai_nanguard.patching import undoing
 from monai_nanguard.ranks.votes import Votes
-from monai_nanguard.state.step_start import parameters_of
 from monai_nanguard.step import amp
 from monai_nanguard.step.checks import Gradients
 from monai_nanguard.step.conclusion import Conclusion
@@ -27,7 +25,8 @@ from monai_nanguard.step.result import Outcome, StepResult, Update
 from monai_nanguard.step.symptoms import Kind, Symptom
 from monai_nanguard.step.watcher import Watcher
 from monai_nanguard.tensors.fused import device_is_lost, non_finite
-from monai_nanguard.tensors.nests import tensors_in
+from monai_nanguard.tensors.nests import batch_versions, tensors_in
+from monai_nanguard.torch_compat import parameters_of
 
 
 @dataclass(frozen=True)
@@ -115,7 +114,7 @@ class StepWatch(Findings):
                 self._hooks.install(self._model.parts.optimizers)
                 if self._model.is_training:
                     self._scalers.install(undo)
-                    torch_compat.intercept(undo, torch.autograd, "backward", self._backward)
+                    hooks.intercept(undo, torch.autograd, "backward", self._backward)
                 with self.watcher.batches.screen(self.step.batch, None if self.step.has_output else self._note_kernel):
                     yield self
         except _RaisedElsewhere as signal:

@@ -5,10 +5,14 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from copy import copy
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+
+from monai_nanguard import torch_compat
 
 Path = tuple[Any, ...]
 
@@ -109,3 +113,9 @@ def without_large_device_tensors(nest: Any) -> Any:
         return leaf.detach() if leaf.layout == torch.strided and leaf.untyped_storage().nbytes() <= _SMALL else None
 
     return map_leaves(nest, change)
+
+
+def batch_versions(batch: Any) -> list[int]:
+    """Counters that rise when one of the batch's first tensors is written to."""
+    tensors = (leaf for _, leaf in islice(leaves(batch), 16) if isinstance(leaf, Tensor))
+    return list(map(torch_compat.version_of, tensors))

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from monai_nanguard import torch_compat
-from monai_nanguard.loops.loop import Loop
-from monai_nanguard.options import hookable
+from monai_nanguard import hooks, torch_compat
+from monai_nanguard.hooks import hookable
+from monai_nanguard.loops.step_finder import Loop
 from monai_nanguard.patching import Undo
 from monai_nanguard.step.accumulation import FIRST_STEPS
 from monai_nanguard.step.exceptions import always_passes
@@ -26,11 +26,11 @@ class LoopHooks:
         self._scaled: list[Any] = []
 
     def install(self, undo: list[Undo]) -> None:
-        torch_compat.intercept(undo, nn.Module, "__call__", self._module_call)
-        torch_compat.intercept(undo, torch.autograd, "backward", self._backward)
-        torch_compat.intercept(undo, GradScaler, "scale", self._scale)
-        torch_compat.intercept(undo, GradScaler, "step", self._scaler_step)
-        torch_compat.before_any_optimizer(undo, self._before_optimizer)
+        hooks.intercept(undo, nn.Module, "__call__", self._module_call)
+        hooks.intercept(undo, torch.autograd, "backward", self._backward)
+        hooks.intercept(undo, GradScaler, "scale", self._scale)
+        hooks.intercept(undo, GradScaler, "step", self._scaler_step)
+        hooks.before_any_optimizer(undo, self._before_optimizer)
         self.loop.networks.registry.listen(undo)
 
     def watch_zero_grad(self, undo: list[Undo]) -> None:
@@ -38,7 +38,7 @@ class LoopHooks:
         latest = self.loop.latest
         if latest is None or latest.iteration < FIRST_STEPS:
             for kind in (Optimizer, nn.Module):
-                torch_compat.intercept(undo, kind, "zero_grad", self._zero_grad)
+                hooks.intercept(undo, kind, "zero_grad", self._zero_grad)
 
     @torch_compat.passed_over
     def _zero_grad(self, zero_grad: Callable[..., None], *args: Any, **kwargs: Any) -> None:

@@ -21,10 +21,10 @@ from monai_nanguard.loops.networks import Network, Networks
 from monai_nanguard.loops.open_step import OpenStep
 from monai_nanguard.loops.recording import Recording
 from monai_nanguard.loops.threads import owner
-from monai_nanguard.state.step_start import parameters_of
 from monai_nanguard.step.exceptions import in_short
 from monai_nanguard.step.step import Step
 from monai_nanguard.tensors.fused import device_is_lost
+from monai_nanguard.torch_compat import parameters_of
 
 _MOST_PARTNERS = 8  # More optimizers than this on one batch are separate models, and no GAN.
 
