@@ -1,20 +1,12 @@
-"""The unit of a scan's work, and what comes back from it."""
+"""The unit of a scan's work: a case and its files."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
-
-from monai_nanguard.scan.result import Finding, worst_first
-
-if TYPE_CHECKING:
-    from monai_nanguard.scan.slices import Slice
-    from monai_nanguard.scan.summaries import Summary
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
 
 # About 15 times a whole-body CT of 512 x 512 x 1,000.
 MAX_VOXELS = 4_000_000_000
-MOST_PICTURES = 24
 
 
 class Member(NamedTuple):
@@ -88,31 +80,3 @@ class Case(NamedTuple):
 def case_name(case: Case, number: int) -> str:
     """What to call a case: its first image, or its place in the dataset if it has no files."""
     return min(case.members, key=lambda member: member.label).path if case.members else f"item {number}"
-
-
-@dataclass
-class Harvest:
-    """The findings and summaries of some cases. Harvests add up to the same whole in any order."""
-
-    scanned: int = 0
-    files: set[str] = field(default_factory=set)
-    findings: set[Finding] = field(default_factory=set)
-    slices: dict[Finding, tuple[Slice, ...]] = field(default_factory=dict)
-    summaries: list[Summary] = field(default_factory=list)
-
-    def add(self, other: Harvest) -> None:
-        """Take over another harvest. Pictures are kept for the worst findings only, which bounds the memory."""
-        self.scanned += other.scanned
-        self.files |= other.files
-        self.findings |= other.findings
-        self.summaries += other.summaries
-        if other.slices:
-            slices = {**self.slices, **other.slices}
-            self.slices = {finding: slices[finding] for finding in sorted(slices, key=worst_first)[:MOST_PICTURES]}
-
-    def note(self, findings: Iterable[Finding], slices: tuple[Slice, ...] = ()) -> None:
-        """Add the findings of one volume. Its slices go with the worst of them."""
-        ranked = sorted(findings, key=worst_first)
-        self.findings.update(ranked)
-        if ranked and slices:
-            self.slices[ranked[0]] = slices

@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from monai_nanguard.scan.cases import Case, Harvest, Member
+from monai_nanguard.scan.cases import Case, Member
 from monai_nanguard.scan.checks import run_checks
 from monai_nanguard.scan.readers.files import read_volumes
 from monai_nanguard.scan.readers.volumes import Unreadable, Unsuitable, Volume
-from monai_nanguard.scan.result import Finding
+from monai_nanguard.scan.result import Finding, Harvest
 from monai_nanguard.scan.slices import cut
-from monai_nanguard.scan.summaries import Summary, summarize
+from monai_nanguard.scan.summaries import Summary
+from monai_nanguard.scan.summarizing import summarize
 
 # A folder holds plans and reports beside its images, and a shell's `*` brings them along. Training reads a whole list.
 _SEVERITY_OF_UNSUITABLE = {"listed": "error", "named": "warning", "found": None}

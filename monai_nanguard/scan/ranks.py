@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from monai_nanguard.scan.cases import Harvest
+from monai_nanguard.scan.result import Harvest
 
 _CHUNK = 4 << 20  # The store refuses values over 8 MiB.
 _PATIENCE_AFTER_INTERRUPT = 10.0  # Seconds. torchrun kills its ranks 30 seconds after Ctrl-C.

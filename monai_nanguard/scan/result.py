@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,9 +17,10 @@ from monai_nanguard.scan.output import counted, write_whole
 
 if TYPE_CHECKING:
     from monai_nanguard.scan.slices import Slice
-    from monai_nanguard.scan.summaries import Group
+    from monai_nanguard.scan.summaries import Group, Summary
 
 FORMAT = 1
+MOST_PICTURES = 24
 SEVERITIES = ("error", "warning", "note")
 # What ruins a model in silence comes before what merely raises. Other kinds follow, by name.
 KINDS = ("nan", "inf", "affine", "empty", "unreadable", "mismatch", "blank", "half_range")
@@ -59,6 +60,34 @@ def worst_first(finding: Finding) -> tuple[Any, ...]:
     place = KINDS.index(finding.kind) if finding.kind in KINDS else len(KINDS)
     rank = SEVERITIES.index(finding.severity), place, finding.kind, -(finding.share or 0.0)
     return *rank, finding.file, finding.message, finding.key or ""
+
+
+@dataclass
+class Harvest:
+    """The findings and summaries of some cases. Harvests add up to the same whole in any order."""
+
+    scanned: int = 0
+    files: set[str] = field(default_factory=set)
+    findings: set[Finding] = field(default_factory=set)
+    slices: dict[Finding, tuple[Slice, ...]] = field(default_factory=dict)
+    summaries: list[Summary] = field(default_factory=list)
+
+    def add(self, other: Harvest) -> None:
+        """Take over another harvest. Pictures are kept for the worst findings only, which bounds the memory."""
+        self.scanned += other.scanned
+        self.files |= other.files
+        self.findings |= other.findings
+        self.summaries += other.summaries
+        if other.slices:
+            slices = {**self.slices, **other.slices}
+            self.slices = {finding: slices[finding] for finding in sorted(slices, key=worst_first)[:MOST_PICTURES]}
+
+    def note(self, findings: Iterable[Finding], slices: tuple[Slice, ...] = ()) -> None:
+        """Add the findings of one volume. Its slices go with the worst of them."""
+        ranked = sorted(findings, key=worst_first)
+        self.findings.update(ranked)
+        if ranked and slices:
+            self.slices[ranked[0]] = slices
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ import multiprocessing
 import pickle
 
 from monai_nanguard.logs import logger
-from monai_nanguard.scan.cases import Case, Harvest, case_name
+from monai_nanguard.scan.cases import Case, case_name
 from monai_nanguard.scan.checks import checks_of, run_checks
 from monai_nanguard.scan.formats import format_by_name
 from monai_nanguard.scan.plans import Plan
 from monai_nanguard.scan.progress import progress
 from monai_nanguard.scan.ranks import Team, ranks_on_this_host
-from monai_nanguard.scan.result import Finding, ScanResult, worst_first
-from monai_nanguard.scan.summaries import group_summaries
+from monai_nanguard.scan.result import Finding, Harvest, ScanResult, worst_first
+from monai_nanguard.scan.summarizing import group_summaries
 from monai_nanguard.scan.workers import FORKS, Died, run_all, usable_cores
 
 _DIED = "Open the case on its own. Either a file is damaged, or it needs more memory than this machine has."

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from monai_nanguard.errors import NanGuardError
-from monai_nanguard.scan.cases import Harvest
+from monai_nanguard.scan.result import Harvest
 
 Job = Callable[[int], Harvest]
 

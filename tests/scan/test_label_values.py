@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from monai_nanguard import scan_dataset
-from monai_nanguard.scan.summaries import label_values
+from monai_nanguard.scan.summarizing import label_values
 from tests.scan.samples import SHAPE, found, nifti, noise
 
 DECATHLON = {"0": "background", "1": "liver", "2": "tumour"}

@@ -13,11 +13,11 @@ from monai.transforms import Compose
 from monai.transforms.traits import RandomizableTrait
 
 from monai_nanguard.errors import BadVolumeError
-from monai_nanguard.scan.cases import Case, Harvest
+from monai_nanguard.scan.cases import Case
 from monai_nanguard.scan.checks.voxels import OVERFLOW
 from monai_nanguard.scan.output import sentence
 from monai_nanguard.scan.preprocessing.labels import PARTED
-from monai_nanguard.scan.result import Finding
+from monai_nanguard.scan.result import Finding, Harvest
 from monai_nanguard.scan.slices import Slice, cut
 from monai_nanguard.scan.sources.records import cell_texts
 from monai_nanguard.scan.sources.roles import key_is_image

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from monai_nanguard.scan.cases import Harvest
 from monai_nanguard.scan.readers.volumes import spell_shape
-from monai_nanguard.scan.result import Finding
-from monai_nanguard.scan.summaries import Summary, Values, label_values
+from monai_nanguard.scan.result import Finding, Harvest
+from monai_nanguard.scan.summaries import Summary, Values
+from monai_nanguard.scan.summarizing import label_values
 from monai_nanguard.tensors.memory import bare, is_array, size, to_numpy
 
 PARTED = (
