@@ -28,7 +28,7 @@ class DamagedCheckpoint(Exception):
 
 
 @dataclass(frozen=True)
-class Finding:
+class TensorFinding:
     """A tensor with NaN or Inf, or a running variance with negative values. Each number counts elements.
 
     Attributes:
@@ -60,10 +60,10 @@ class Checkpoint:
     modified: float
     counters: dict[str, int]
     tensors: list[StoredTensor] = field(repr=False)
-    findings: list[Finding]
+    findings: list[TensorFinding]
 
     @property
-    def faults(self) -> list[Finding]:
+    def faults(self) -> list[TensorFinding]:
         """The findings that make it unsound."""
         return [finding for finding in self.findings if finding.is_fault]
 
@@ -98,7 +98,7 @@ def check(path: Path) -> Checkpoint:
     return Checkpoint(path, path.stat().st_mtime, _counters(contents), tensors, findings)
 
 
-def _examine(tensor: StoredTensor, stream: IO[bytes]) -> Finding | None:
+def _examine(tensor: StoredTensor, stream: IO[bytes]) -> TensorFinding | None:
     if not (tensor.dtype.is_floating_point or tensor.dtype.is_complex):
         return None
     nan = inf = negative = 0
@@ -110,7 +110,7 @@ def _examine(tensor: StoredTensor, stream: IO[bytes]) -> Finding | None:
             negative += values.count_where(part, lambda block: (block < 0) & (block > -math.inf))
     if not (nan or inf or negative):
         return None
-    return Finding(tensor, _kind(tensor, bool(nan), stream), nan, inf, negative)
+    return TensorFinding(tensor, _kind(tensor, bool(nan), stream), nan, inf, negative)
 
 
 def _kind(tensor: StoredTensor, has_nan: bool, stream: IO[bytes]) -> Kind:

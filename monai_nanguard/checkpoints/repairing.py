@@ -10,7 +10,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from monai_nanguard.checkpoints.checking import Checkpoint, Finding
+from monai_nanguard.checkpoints.checking import Checkpoint, TensorFinding
 from monai_nanguard.checkpoints.formats import update_checksums
 from monai_nanguard.checkpoints.stored_tensors import StoredTensor
 
@@ -24,7 +24,7 @@ _MOMENTS = (
 _FRESH_STATE = {**dict.fromkeys(_MOMENTS, 0), "step": 0, "mu_product": 1}
 
 
-def resets_for(fault: Finding, checkpoint: Checkpoint) -> list[tuple[StoredTensor, float]] | None:
+def resets_for(fault: TensorFinding, checkpoint: Checkpoint) -> list[tuple[StoredTensor, float]] | None:
     """The tensors to overwrite for one fault, each with its value. None if it cannot be repaired."""
     siblings = checkpoint.by_parent[fault.tensor.parent]
     if fault.kind == "running statistic":
@@ -35,7 +35,7 @@ def resets_for(fault: Finding, checkpoint: Checkpoint) -> list[tuple[StoredTenso
     return None
 
 
-def beyond_repair(checkpoint: Checkpoint) -> list[Finding]:
+def beyond_repair(checkpoint: Checkpoint) -> list[TensorFinding]:
     """The faults for which no fresh value is known."""
     return [fault for fault in checkpoint.faults if resets_for(fault, checkpoint) is None]
 

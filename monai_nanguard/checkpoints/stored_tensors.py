@@ -1,4 +1,4 @@
-"""Finding the tensors in what a checkpoint holds, and reading or overwriting their values a part at a time."""
+"""TensorFinding the tensors in what a checkpoint holds, and reading or overwriting their values a part at a time."""
 
 from __future__ import annotations
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 
-from monai_nanguard.checkpoints.checking import Checkpoint, DamagedCheckpoint, Finding, check, newest
+from monai_nanguard.checkpoints.checking import Checkpoint, DamagedCheckpoint, TensorFinding, check, newest
 from monai_nanguard.checkpoints.formats import UnknownFormat
 from monai_nanguard.checkpoints.repairing import beyond_repair, write_repaired
 from monai_nanguard.errors import ArgumentError, NanGuardError
@@ -78,7 +78,7 @@ def _describe(checkpoint: Checkpoint, limit: int | None) -> None:
         _say(f"  ... and {len(findings) - limit:,} more. Check this file alone to list them all.")
 
 
-def _line(finding: Finding) -> str:
+def _line(finding: TensorFinding) -> str:
     counts = {"NaN": finding.nan, "Inf": finding.inf, "negative": finding.negative}
     found = " and ".join(f"{count:,} {name}" for name, count in counts.items() if count)
     kind = finding.kind if finding.is_fault else f"no fault, taken for a {finding.kind}"

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from monai_nanguard.scan.output import spell_range, spell_spacing
 from monai_nanguard.scan.result import SEVERITIES, ScanResult
-from monai_nanguard.scan.summaries import Group, Range, Summary, channel_ranges
+from monai_nanguard.scan.summaries import Range, Summary, VolumeGroup, channel_ranges
 
 MOST_CASES = 2000
 _MOST_CHIPS = 24
@@ -122,7 +122,7 @@ def overview_of(result: ScanResult) -> Overview | None:
     return Overview(groups, rows, len(table.rows) - len(rows), folder)
 
 
-def _add_ranges(group: Group, name: str, usual: Row, table: _Table) -> None:
+def _add_ranges(group: VolumeGroup, name: str, usual: Row, table: _Table) -> None:
     columns: dict[int | None, list[tuple[Summary, Range]]] = defaultdict(list)
     for summary in group.summaries:
         table.row(summary, 0)
@@ -137,7 +137,7 @@ def _add_ranges(group: Group, name: str, usual: Row, table: _Table) -> None:
             table.row(summary, axis.distance(ends)).ranges.append(bar)
 
 
-def _add_spacings(group: Group, usual: Row, table: _Table) -> None:
+def _add_spacings(group: VolumeGroup, usual: Row, table: _Table) -> None:
     placed = [(summary, summary.spacing) for summary in group.summaries if summary.spacing]
     if not placed:
         return
@@ -151,7 +151,7 @@ def _add_spacings(group: Group, usual: Row, table: _Table) -> None:
             shown.append(axis.bar("label" if shown and group.label else "", spell_spacing(spacing), ends))
 
 
-def _add_labels(group: Group, usual: Row, table: _Table) -> None:
+def _add_labels(group: VolumeGroup, usual: Row, table: _Table) -> None:
     counts = Counter(value for summary in group.summaries for value in _values(summary))
     chips = {
         value: Chip(value, count <= max(_RARE * len(group.summaries), 1) and len(group.summaries) > 2)

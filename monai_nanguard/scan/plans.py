@@ -19,7 +19,7 @@ from monai_nanguard.tensors.memory import is_array
 
 
 @dataclass(frozen=True)
-class Plan:
+class ScanPlan:
     """A job and its cases. `draws` is 0 if no transform runs."""
 
     job: Job
@@ -29,14 +29,14 @@ class Plan:
 
 def make_plan(
     source: Any, transform: Any, draws: int, max_voxels: int, data_root: str | None, also: Sequence[Case] = ()
-) -> Plan:
+) -> ScanPlan:
     """The plan for any source of `scan_dataset`. Of the cases in `also`, only the files are checked."""
     sources = [source] if isinstance(source, str | os.PathLike) else source
     transforms = [] if transform is None else [transform]
     if isinstance(sources, list | tuple) and all(isinstance(path, str | os.PathLike) for path in sources):
         cases = find_cases(sources, data_root)
         if not transforms:
-            return Plan(FileJob(cases, max_voxels), cases)
+            return ScanPlan(FileJob(cases, max_voxels), cases)
         cases, items = _items_for(cases, transform)
     else:
         items = list(source) if isinstance(source, list | tuple) else source
@@ -55,12 +55,12 @@ def make_plan(
     others = [case for case in also if any(os.path.abspath(member.path) not in known for member in case.members)]
     cases = [*cases, *(case._replace(files_only=True) for case in others)]
     if not transforms and isinstance(items, list) and not any(map(_has_arrays, items)):
-        return Plan(FileJob(cases, max_voxels), cases)
+        return ScanPlan(FileJob(cases, max_voxels), cases)
     from monai_nanguard.scan.preprocessing.pipeline import PipelineJob
     from monai_nanguard.scan.sources.datasets import is_guarded
 
     drawn = bool(transforms) or not isinstance(items, list)
-    return Plan(PipelineJob(cases, items, transforms, draws, max_voxels, is_guarded(source)), cases, draws * drawn)
+    return ScanPlan(PipelineJob(cases, items, transforms, draws, max_voxels, is_guarded(source)), cases, draws * drawn)
 
 
 def _has_arrays(item: Any) -> bool:

@@ -17,7 +17,7 @@ from monai_nanguard.scan.output import counted, write_whole
 
 if TYPE_CHECKING:
     from monai_nanguard.scan.slices import Slice
-    from monai_nanguard.scan.summaries import Group, Summary
+    from monai_nanguard.scan.summaries import Summary, VolumeGroup
 
 FORMAT = 1
 MOST_PICTURES = 24
@@ -110,7 +110,7 @@ class ScanResult:
     scanned: int
     draws: int = 0
     slices: Mapping[Finding, tuple[Slice, ...]] = field(default_factory=dict, compare=False, repr=False)
-    groups: tuple[Group, ...] = field(default=(), compare=False, repr=False)
+    groups: tuple[VolumeGroup, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def errors(self) -> tuple[Finding, ...]:

@@ -11,7 +11,7 @@ from monai_nanguard.logs import logger
 from monai_nanguard.scan.cases import Case, case_name
 from monai_nanguard.scan.checks import checks_of, run_checks
 from monai_nanguard.scan.formats import format_by_name
-from monai_nanguard.scan.plans import Plan
+from monai_nanguard.scan.plans import ScanPlan
 from monai_nanguard.scan.progress import progress
 from monai_nanguard.scan.ranks import Team, ranks_on_this_host
 from monai_nanguard.scan.result import Finding, Harvest, ScanResult, worst_first
@@ -21,7 +21,7 @@ from monai_nanguard.scan.workers import FORKS, Died, run_all, usable_cores
 _DIED = "Open the case on its own. Either a file is damaged, or it needs more memory than this machine has."
 
 
-def run_plan(plan: Plan, workers: int | None) -> ScanResult:
+def run_plan(plan: ScanPlan, workers: int | None) -> ScanResult:
     """Check every case. Ctrl-C ends it with the findings so far."""
     workers = _prepare_workers(plan, workers)
     paths = [[member.path for member in case.members] for case in plan.cases]
@@ -46,7 +46,7 @@ def run_plan(plan: Plan, workers: int | None) -> ScanResult:
     return ScanResult(findings, len(whole.files), len(plan.cases), whole.scanned, plan.draws, whole.slices, groups)
 
 
-def _prepare_workers(plan: Plan, workers: int | None) -> int:
+def _prepare_workers(plan: ScanPlan, workers: int | None) -> int:
     """How many workers there can be."""
     if workers == 0 or multiprocessing.current_process().daemon:  # Python allows a daemon no children.
         return 0
@@ -64,7 +64,7 @@ def _prepare_workers(plan: Plan, workers: int | None) -> int:
     return workers or max(usable_cores() // ranks_on_this_host(), 1)
 
 
-def _run_share(plan: Plan, numbers: range, workers: int, harvest: Harvest) -> None:
+def _run_share(plan: ScanPlan, numbers: range, workers: int, harvest: Harvest) -> None:
     errors = 0
     with progress(len(numbers)) as show, contextlib.closing(run_all(plan.job, numbers, workers)) as outcomes:
         for number, outcome in outcomes:

@@ -75,7 +75,7 @@ class Summary(NamedTuple):
         return not self.spatial and len(self.shape) == 2 and min(self.shape) <= _MOST_COORDINATES
 
 
-class Group(NamedTuple):
+class VolumeGroup(NamedTuple):
     """Volumes that should be alike: the images of one modality, or the labels of one kind.
 
     Attributes:
@@ -93,6 +93,9 @@ class Group(NamedTuple):
     def channel_name(self, index: int) -> str:
         """`channel 1 (T2)`."""
         return f"channel {index}" + (f" ({self.channel_names[index]})" if index < len(self.channel_names) else "")
+
+
+Group = VolumeGroup  # The pickled results of earlier releases store the class under this name.
 
 
 def channel_ranges(summary: Summary) -> dict[int | None, Range]:

@@ -11,7 +11,7 @@ import numpy as np
 from monai_nanguard.scan.cases import Case, Member
 from monai_nanguard.scan.readers.volumes import Volume
 from monai_nanguard.scan.sources.modalities import modality_of
-from monai_nanguard.scan.summaries import MOST_CHANNELS, Group, Range, Summary, Values
+from monai_nanguard.scan.summaries import MOST_CHANNELS, Range, Summary, Values, VolumeGroup
 from monai_nanguard.tensors.memory import blocks
 from monai_nanguard.tensors.values import affine_fault, finite_range
 
@@ -91,7 +91,7 @@ def label_values(array: np.ndarray, ends: Range | None = None) -> Values:
     )
 
 
-def group_summaries(cases: Sequence[Case], summaries: Iterable[Summary]) -> tuple[Group, ...]:
+def group_summaries(cases: Sequence[Case], summaries: Iterable[Summary]) -> tuple[VolumeGroup, ...]:
     """The groups of a dataset, in an order that does not depend on which worker was faster."""
     groups: dict[tuple[bool, str, str, tuple[str, ...]], dict[object, Summary]] = defaultdict(dict)
     for summary in sorted(summaries, key=lambda summary: (summary.case, summary.file, summary.part or "")):
@@ -101,6 +101,6 @@ def group_summaries(cases: Sequence[Case], summaries: Iterable[Summary]) -> tupl
         task, channels = (case.task.file, case.task.channels) if case.task else ("", ())
         groups[summary.label, name, task, channels].setdefault((summary.file, summary.part), summary)
     return tuple(
-        Group(name, label, tuple(members.values()), channels)
+        VolumeGroup(name, label, tuple(members.values()), channels)
         for (label, name, _, channels), members in sorted(groups.items())
     )

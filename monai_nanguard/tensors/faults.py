@@ -54,7 +54,7 @@ def advice_for(kind: str, bad: int, total: int, role: Role) -> str:
 
 
 @dataclass(frozen=True)
-class Fault:
+class VolumeFault:
     """One thing that is wrong with a volume.
 
     Attributes:
@@ -72,7 +72,9 @@ class Fault:
     advice: str = ""
 
 
-def find_faults(array: Any, checks: Collection[str] = KINDS, affine: Any = None, role: Role = "image") -> list[Fault]:
+def find_faults(
+    array: Any, checks: Collection[str] = KINDS, affine: Any = None, role: Role = "image"
+) -> list[VolumeFault]:
     """The faults of one volume, in the order of `KINDS`.
 
     Args:
@@ -91,11 +93,11 @@ def find_faults(array: Any, checks: Collection[str] = KINDS, affine: Any = None,
         if inf and "inf" in checks:
             faults.append(_located("inf", "infinite", inf, array, lambda part: np.isinf(part) & ~np.isnan(part)))
     if "empty" in checks and not total:
-        faults.append(Fault("empty", f"it has no voxels, its shape is {tuple(array.shape)}"))
+        faults.append(VolumeFault("empty", f"it has no voxels, its shape is {tuple(array.shape)}"))
     if "blank" in checks and values.is_blank(array):
-        faults.append(Fault("blank", f"it is blank, all {total:,} voxels are {values.probe(array)[0]:g}", total))
+        faults.append(VolumeFault("blank", f"it is blank, all {total:,} voxels are {values.probe(array)[0]:g}", total))
     if "affine" in checks and affine is not None and (problem := values.affine_fault(affine)):
-        faults.append(Fault("affine", f"its affine is {problem}"))
+        faults.append(VolumeFault("affine", f"its affine is {problem}"))
     if "half_range" in checks and not values.fits_half(array):
         extreme = max(values.finite_range(array) or (0.0,), key=abs)
         what = f"beyond float16's {values.HALF_MAX:,.0f} (up to {extreme:g})"
@@ -105,14 +107,14 @@ def find_faults(array: Any, checks: Collection[str] = KINDS, affine: Any = None,
     return [replace(fault, advice=advice_for(fault.kind, nan + inf, total, role)) for fault in faults]
 
 
-def _located(kind: str, what: str, count: int, array: Any, test: values.Test) -> Fault:
+def _located(kind: str, what: str, count: int, array: Any, test: values.Test) -> VolumeFault:
     box = values.bounding_box(array, test)
     place = f", within [{', '.join(f'{start}:{stop}' for start, stop in box)}]" if box else ""
     verb = "is" if count == 1 else "are"
-    return Fault(kind, f"{count:,} of {size(array):,} voxels {verb} {what}{place}", count, box)
+    return VolumeFault(kind, f"{count:,} of {size(array):,} voxels {verb} {what}{place}", count, box)
 
 
-def describe(faults: Sequence[Fault], subject: str = "") -> str:
+def describe(faults: Sequence[VolumeFault], subject: str = "") -> str:
     """A message of one line of facts, which starts with `subject`, and a line of advice for each remedy."""
     kinds = [fault.kind for fault in faults]
     facts = "; ".join(fault.text for fault in faults)

@@ -13,7 +13,7 @@ from monai.utils import TransformBackends
 
 from monai_nanguard.errors import ArgumentError, BadVolumeError
 from monai_nanguard.logs import logger
-from monai_nanguard.tensors.faults import KINDS, Fault, Role, describe, find_faults, is_mostly_lost
+from monai_nanguard.tensors.faults import KINDS, Role, VolumeFault, describe, find_faults, is_mostly_lost
 from monai_nanguard.tensors.memory import size
 from monai_nanguard.transforms import arguments, volumes
 
@@ -92,7 +92,7 @@ class CheckVolume(Transform, _LeavesPendingOperations):
         return ",".join(fault.kind for fault in faults)
 
 
-def _blaming_transforms(faults: list[Fault], total: int, role: Role, was_finite: bool) -> list[Fault]:
+def _blaming_transforms(faults: list[VolumeFault], total: int, role: Role, was_finite: bool) -> list[VolumeFault]:
     """The faults with other advice, where a transform before this check must or may have made their NaN and Inf."""
     non_finite = [fault for fault in faults if fault.kind in ("nan", "inf")]
     if non_finite and was_finite:

@@ -16,7 +16,7 @@ from monai.transforms.traits import LazyTrait, ThreadUnsafe
 
 from monai_nanguard.logs import printable
 from monai_nanguard.transforms.trace_events import story
-from monai_nanguard.transforms.trace_watch import Actor, Thread, Watch
+from monai_nanguard.transforms.trace_watch import Actor, SampleHistory, Watch
 
 try:
     from monai.transforms.traits import ReduceTrait
@@ -53,7 +53,8 @@ def watched(transform: Any, watch: Watch, position: str = "") -> Any:
         return stand_in
     if isinstance(transform, ApplyPendingd):
         return transform  # It does nothing itself, and Compose knows it by its class.
-    return (_WholeListStep if isinstance(transform, Compose | ReduceTrait) else _Step)(transform, watch, position)
+    kind = _WatchedListTransform if isinstance(transform, Compose | ReduceTrait) else _WatchedTransform
+    return kind(transform, watch, position)
 
 
 def actor_for(transform: Any, position: str) -> Actor:
@@ -62,14 +63,14 @@ def actor_for(transform: Any, position: str) -> Actor:
     return Actor(getattr(function, "__name__", type(function).__name__), position, transform)
 
 
-class _Step(LazyTrait, ThreadUnsafe):
+class _WatchedTransform(LazyTrait, ThreadUnsafe):
     """One transform, with a look at the sample before and after it."""
 
     def __init__(self, transform: Any, watch: Watch, position: str) -> None:
         self.transform = transform
         self.watch = watch
         self.position = position
-        self.failed_on: list[Thread] = []
+        self.failed_on: list[SampleHistory] = []
 
     @property
     def lazy(self) -> Any:
@@ -92,12 +93,12 @@ class _Step(LazyTrait, ThreadUnsafe):
                 result = self.transform(*data)
         except Exception:
             self.failed_on = taken
-            self.watch.threads[:0] = taken
+            self.watch.histories[:0] = taken
             raise
         self.watch.after(taken, result, actor_for(self.transform, self.position))
         return result
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> _Step:
+    def __deepcopy__(self, memo: dict[int, Any]) -> _WatchedTransform:
         """Caching threads copy the transforms that they cannot share. The watch belongs to this call already."""
         transform = deepcopy(self.transform, memo) if isinstance(self.transform, ThreadUnsafe) else self.transform
         return type(self)(transform, self.watch, self.position)
@@ -105,14 +106,14 @@ class _Step(LazyTrait, ThreadUnsafe):
     def __str__(self) -> str:
         """What follows "applying transform" in MONAI's error, which otherwise does not say on which file."""
         text = f"{self.transform} at position {self.position}"
-        for thread in self.failed_on[:1]:
-            keys = self.transform.keys if isinstance(self.transform, MapTransform) else thread.seen or thread.paths
-            if files := ", ".join(dict.fromkeys(filter(None, (thread.files.get(str(key)) for key in keys)))):
+        for history in self.failed_on[:1]:
+            keys = self.transform.keys if isinstance(self.transform, MapTransform) else history.seen or history.paths
+            if files := ", ".join(dict.fromkeys(filter(None, (history.files.get(str(key)) for key in keys)))):
                 text += f", on {printable(files)}"
-            if thread.events:
-                text += f". Before it: {story(thread.events)}"
+            if history.events:
+                text += f". Before it: {story(history.events)}"
         return text
 
 
-class _WholeListStep(_Step, ReduceTrait):
-    """A step that gets a list of crops at once, and not one crop at a time."""
+class _WatchedListTransform(_WatchedTransform, ReduceTrait):
+    """A transform that gets a list of crops at once, and not one crop at a time."""

@@ -45,7 +45,7 @@ class _Seen:
 
 
 @dataclass
-class Thread:
+class SampleHistory:
     """One sample on its way through the pipeline: what it holds now, and what has happened to it."""
 
     sample: Any
@@ -59,8 +59,8 @@ class Thread:
         return json.dumps({"format": 1, "files": self.files, "events": [asdict(event) for event in self.events]})
 
     @classmethod
-    def loads(cls, sample: Any, text: str) -> Thread:
-        """The thread of a sample that comes out of a cache."""
+    def loads(cls, sample: Any, text: str) -> SampleHistory:
+        """The history of a sample that comes out of a cache."""
         saved = json.loads(text)
         events = tuple(
             TraceEvent(**{**event, "before": Counts(**event["before"]), "after": Counts(**event["after"])})
@@ -79,37 +79,37 @@ def samples_in(data: Any) -> Iterator[Any]:
 
 
 class Watch:
-    """The threads of one call of a pipeline. They are kept beside the samples, so that no transform sees them."""
+    """The histories of one call of a pipeline. They are kept beside the samples, so that no transform sees them."""
 
     def __init__(self, keys: Sequence[Hashable] | None) -> None:
         self.keys = keys
-        self.threads: list[Thread] = []
+        self.histories: list[SampleHistory] = []
 
-    def start(self, thread: Thread, is_known: bool) -> None:
+    def start(self, history: SampleHistory, is_known: bool) -> None:
         """Follow a sample. If it `is_known`, its history already tells of the faults that it has."""
-        looked = self._look(thread, thread.sample, Actor())
-        self.threads.append(replace(looked, events=thread.events) if is_known else looked)
+        looked = self._look(history, history.sample, Actor())
+        self.histories.append(replace(looked, events=history.events) if is_known else looked)
 
-    def before(self, data: Any) -> list[Thread]:
-        """The threads of the samples in `data`, after a look at what Compose has resampled since the last one."""
+    def before(self, data: Any) -> list[SampleHistory]:
+        """The histories of the samples in `data`, after a look at what Compose has resampled since the last one."""
         taken = []
         for sample in samples_in(data):
             # Resampling makes a new dictionary. Compose goes through crops in order, so it is then the oldest.
-            index = next((i for i, thread in enumerate(self.threads) if thread.sample is sample), 0)
-            taken.append(self._look(self.threads.pop(index) if self.threads else Thread(None), sample, None))
+            index = next((i for i, history in enumerate(self.histories) if history.sample is sample), 0)
+            taken.append(self._look(self.histories.pop(index) if self.histories else SampleHistory(None), sample, None))
         return taken
 
-    def after(self, taken: list[Thread], result: Any, actor: Actor) -> None:
-        """Look at what `actor` made of the `taken` threads."""
+    def after(self, taken: list[SampleHistory], result: Any, actor: Actor) -> None:
+        """Look at what `actor` made of the `taken` histories."""
         samples = list(samples_in(result))
         if len(taken) != len(samples):
             taken = [_merged(taken)] * len(samples)
-        self.threads += [self._look(thread, sample, actor) for thread, sample in zip(taken, samples, strict=True)]
+        self.histories += [self._look(history, sample, actor) for history, sample in zip(taken, samples, strict=True)]
 
-    def _look(self, thread: Thread, sample: Any, actor: Actor | None) -> Thread:
-        """The thread after `actor` has turned its sample into `sample`. With None, no transform has run."""
+    def _look(self, history: SampleHistory, sample: Any, actor: Actor | None) -> SampleHistory:
+        """The history after `actor` has turned its sample into `sample`. With None, no transform has run."""
         entries = sample if isinstance(sample, Mapping) else {None: sample}
-        files, seen, events, paths = dict(thread.files), {}, list(thread.events), set()
+        files, seen, events, paths = dict(history.files), {}, list(history.events), set()
         for key, value in entries.items():
             if not volumes.is_volume(value):
                 if path := volumes.path_in(value):
@@ -118,25 +118,25 @@ class Watch:
                 continue
             if key is not None and self.keys is not None and key not in self.keys:
                 continue
-            old = thread.seen.get(key)
+            old = history.seen.get(key)
             if old is not None and old.array is value and not _may_touch(actor, key):
                 seen[key] = old
                 continue
             file = files[str(key)] = volumes.file_of(value, sample, key) or files.get(str(key), "")
             new = seen[key] = _measure(value, old, actor)
             if old is None and new.counts.bad:
-                file = _file_at_fault(thread.sample, key, value) or file
+                file = _file_at_fault(history.sample, key, value) or file
             who = actor or _resampling(old)
-            for kind, fault, source in _changes(thread, sample, key, old, new, who):
+            for kind, fault, source in _changes(history, sample, key, old, new, who):
                 before = old.counts if old else Counts()
                 name = None if key is None else str(key)
                 cropped = old is not None and _is_cropped(old, new)
                 # A concatenation has the metadata of its first part, which may be healthy.
-                blamed = (source and _is_concatenation(who, key) and thread.files.get(source)) or file
+                blamed = (source and _is_concatenation(who, key) and history.files.get(source)) or file
                 dtype = _dtype_name(old.array) if old and kind == "made" else ""
                 facts = before, new.counts, cropped, source, dtype
                 events.append(TraceEvent(kind, fault, name, blamed, who.name, who.position, *facts))
-        return Thread(sample, tuple(events), files, seen, frozenset(paths))
+        return SampleHistory(sample, tuple(events), files, seen, frozenset(paths))
 
 
 def _dtype_name(array: Any) -> str:
@@ -153,15 +153,15 @@ def _file_at_fault(unloaded: Any, key: Hashable, volume: Any) -> str:
     return volumes.path_in(next(bad, None))
 
 
-def _merged(threads: list[Thread]) -> Thread:
-    """One thread for several samples that a transform combines. Each key starts from its worst volume."""
-    if len(threads) == 1:
-        return threads[0]
-    merged = Thread(None, tuple(dict.fromkeys(event for thread in threads for event in thread.events)))
-    for thread in threads:
-        merged.files = {**thread.files, **merged.files}
-        merged.paths |= thread.paths
-        for key, seen in thread.seen.items():
+def _merged(histories: list[SampleHistory]) -> SampleHistory:
+    """One history for several samples that a transform combines. Each key starts from its worst volume."""
+    if len(histories) == 1:
+        return histories[0]
+    merged = SampleHistory(None, tuple(dict.fromkeys(event for history in histories for event in history.events)))
+    for history in histories:
+        merged.files = {**history.files, **merged.files}
+        merged.paths |= history.paths
+        for key, seen in history.seen.items():
             if key not in merged.seen or seen.counts.bad > merged.seen[key].counts.bad:
                 merged.seen[key] = seen
     return merged
@@ -202,16 +202,16 @@ def _is_cropped(old: _Seen, new: _Seen) -> bool:
 
 
 def _changes(
-    thread: Thread, sample: Any, key: Hashable, old: _Seen | None, new: _Seen, actor: Actor
+    history: SampleHistory, sample: Any, key: Hashable, old: _Seen | None, new: _Seen, actor: Actor
 ) -> Iterator[tuple[str, str, str | None]]:
     """The kind, fault and source of each event between two looks at one key."""
     is_label = volumes.role_of(key) == "target"
     fault = "nan" if new.counts.nan else "inf"
-    if new.counts.bad and _is_concatenation(actor, key) and (parts := [*_sources(thread, actor, key)]):
+    if new.counts.bad and _is_concatenation(actor, key) and (parts := [*_sources(history, actor, key)]):
         yield from (("spread", fault, part) for part in parts)
         return
     if old is None:
-        if not actor.name or key in thread.paths or None in thread.paths:
+        if not actor.name or key in history.paths or None in history.paths:
             kind = "file" if actor.name else "input"
             affine = volumes.metadata(new.array, sample, key).get("affine")
             if new.counts.bad:
@@ -220,10 +220,12 @@ def _changes(
                 yield kind, new.hollow, None
             if affine is not None and values.affine_fault(affine):
                 yield kind, "affine", None
-        elif new.counts.bad and isinstance(thread.sample, Mapping) and isinstance(thread.sample.get(key), float | list):
+        elif (
+            new.counts.bad and isinstance(history.sample, Mapping) and isinstance(history.sample.get(key), float | list)
+        ):
             yield "input", fault, None  # Numbers that only now became an array.
         elif new.counts.bad:
-            source = next(_sources(thread, actor, key), None)
+            source = next(_sources(history, actor, key), None)
             yield "made" if source is None else "spread", fault, source
         return
     if new.counts.bad and not old.counts.bad:
@@ -249,10 +251,10 @@ def _is_concatenation(actor: Actor, key: Hashable) -> bool:
     return isinstance(actor.transform, ConcatItemsd) and key == actor.transform.name
 
 
-def _sources(thread: Thread, actor: Actor, target: Hashable) -> Iterator[str]:
+def _sources(history: SampleHistory, actor: Actor, target: Hashable) -> Iterator[str]:
     """The other keys, traced or not, from which `target` can have got its non-finite values."""
-    entries = thread.sample if isinstance(thread.sample, Mapping) else {}
+    entries = history.sample if isinstance(history.sample, Mapping) else {}
     for key in actor.transform.keys if isinstance(actor.transform, MapTransform) else entries:
-        seen, value = thread.seen.get(key), entries.get(key)
+        seen, value = history.seen.get(key), entries.get(key)
         if key != target and (seen.counts.bad if seen else volumes.is_volume(value) and not values.all_finite(value)):
             yield str(key)

@@ -18,7 +18,7 @@ from monai_nanguard.logs import logger
 from monai_nanguard.transforms import arguments, volumes
 from monai_nanguard.transforms.trace_events import TraceEvent, advice, as_story, story, unfixed
 from monai_nanguard.transforms.trace_steps import Wrapper, actor_for, is_stock_container, watched
-from monai_nanguard.transforms.trace_watch import Thread, Watch, samples_in
+from monai_nanguard.transforms.trace_watch import SampleHistory, Watch, samples_in
 
 # Caching datasets run a pipeline in two calls. Between them, and only there, the history travels under this key.
 _CACHED_KEY = "nanguard_trace_cached"
@@ -82,10 +82,10 @@ def trace_sample(compose: Any, data: Any, keys: KeysCollection | None = None, st
     assert isinstance(traced, TracedCompose)
     watch = Watch(traced.keys)
     try:
-        _, threads = traced._run(watch, data, start=start)
+        _, histories = traced._run(watch, data, start=start)
     except Exception as error:
-        return Trace([], [thread.events for thread in watch.threads], error)
-    return Trace([thread.sample for thread in threads], [thread.events for thread in threads])
+        return Trace([], [history.events for history in watch.histories], error)
+    return Trace([history.sample for history in histories], [history.events for history in histories])
 
 
 def _forwarded(name: str) -> Any:
@@ -127,79 +127,79 @@ class TracedCompose(Compose, Wrapper):
         options = {"start": start or None, "end": end, "threading": threading or None, "lazy": lazy}
         watch = Watch(self.keys)
         try:
-            result, threads = self._run(watch, input_, **{k: v for k, v in options.items() if v is not None})
+            result, histories = self._run(watch, input_, **{k: v for k, v in options.items() if v is not None})
         except Exception as error:
-            if self.action == "raise" and (message := _complaint(watch.threads)):
+            if self.action == "raise" and (message := _complaint(watch.histories)):
                 raise BadVolumeError(message) from error
             raise
         is_for_cache = end is not None and end < len(self.transforms)
-        if is_for_cache and all(isinstance(thread.sample, Mapping) for thread in threads):
+        if is_for_cache and all(isinstance(history.sample, Mapping) for history in histories):
             # The verdict waits for the second call: a sanitizer may follow, and an error here would end the caching.
-            return _rebuilt(result, ({**thread.sample, _CACHED_KEY: thread.dumps()} for thread in threads))
+            return _rebuilt(result, ({**history.sample, _CACHED_KEY: history.dumps()} for history in histories))
         if self.action != "flag":
-            self._judge(threads)
-        return result if self.action == "raise" else _rebuilt(result, map(self._flagged, threads))
+            self._judge(histories)
+        return result if self.action == "raise" else _rebuilt(result, map(self._flagged, histories))
 
-    def _run(self, watch: Watch, data: Any, **options: Any) -> tuple[Any, list[Thread]]:
-        """The pipeline's result, and the thread of each sample in it."""
+    def _run(self, watch: Watch, data: Any, **options: Any) -> tuple[Any, list[SampleHistory]]:
+        """The pipeline's result, and the history of each sample in it."""
         for sample in samples_in(data):
             if isinstance(sample, Mapping) and _CACHED_KEY in sample:
                 rest = {key: value for key, value in sample.items() if key != _CACHED_KEY}
-                watch.start(Thread.loads(rest, sample[_CACHED_KEY]), is_known=True)
+                watch.start(SampleHistory.loads(rest, sample[_CACHED_KEY]), is_known=True)
             else:
-                watch.start(Thread(sample), is_known=False)
-        data = _rebuilt(data, (thread.sample for thread in watch.threads))
+                watch.start(SampleHistory(sample), is_known=False)
+        data = _rebuilt(data, (history.sample for history in watch.histories))
         if is_stock_container(self.original):
             result = watched(self.original, watch)(data, **options)
         else:
             result = self.original(data, **options)
             watch.after(watch.before(data), result, actor_for(self.original, "0"))
-        threads = watch.before(result)
+        histories = watch.before(result)
         if options.get("end") is None:
-            self._mention_missing_keys(threads)
-        return result, threads
+            self._mention_missing_keys(histories)
+        return result, histories
 
-    def _judge(self, threads: list[Thread]) -> None:
-        if message := _complaint(threads):
+    def _judge(self, histories: list[SampleHistory]) -> None:
+        if message := _complaint(histories):
             if self.action == "raise":
                 raise BadVolumeError(message)
             logger.warning(message)
             return
-        for thread in threads:
-            for event in thread.events:
+        for history in histories:
+            for event in history.events:
                 if event.kind == "blanked" and not event.cropped and self._is_news(event.key, event.position):
-                    logger.warning(f"{story(thread.events)}\nFurther samples that it blanks are not logged.")
+                    logger.warning(f"{story(history.events)}\nFurther samples that it blanks are not logged.")
 
-    def _mention_missing_keys(self, threads: list[Thread]) -> None:
+    def _mention_missing_keys(self, histories: list[SampleHistory]) -> None:
         """A misspelt key would pass for a clean pipeline. Keys may be dropped on the way, so this is no error."""
-        for thread in threads[:1]:
-            for key in self.keys if self.keys and isinstance(thread.sample, Mapping) else ():
-                if key not in thread.sample and str(key) not in thread.files and self._is_news(key, ""):
-                    logger.warning(f"trace_transforms never saw key {key!r}. The sample has {list(thread.sample)}.")
+        for history in histories[:1]:
+            for key in self.keys if self.keys and isinstance(history.sample, Mapping) else ():
+                if key not in history.sample and str(key) not in history.files and self._is_news(key, ""):
+                    logger.warning(f"trace_transforms never saw key {key!r}. The sample has {list(history.sample)}.")
 
     def _is_news(self, key: Hashable, position: str) -> bool:
         is_news = (key, position) not in self._mentioned
         self._mentioned.add((key, position))
         return is_news
 
-    def _flagged(self, thread: Thread) -> Any:
-        sample = thread.sample
+    def _flagged(self, history: SampleHistory) -> Any:
+        sample = history.sample
         earlier = sample.get(TRACE_KEY) if isinstance(sample, Mapping) else None  # From a pipeline that fed this one.
-        text = as_story(thread.events, earlier if isinstance(earlier, str) else "")
+        text = as_story(history.events, earlier if isinstance(earlier, str) else "")
         if isinstance(sample, Mapping):
             return {**sample, TRACE_KEY: text}
         if isinstance(sample, MetaTensor):
             return volumes.noted(sample, TRACE_KEY, text)
-        if self.action == "flag" and unfixed(thread.events):
+        if self.action == "flag" and unfixed(history.events):
             logger.warning(text)  # There is nowhere to write it.
         return sample
 
 
-def _complaint(threads: list[Thread]) -> str:
+def _complaint(histories: list[SampleHistory]) -> str:
     """The message about the first bad sample, or "" if none is bad."""
-    for thread in threads:
-        if serious := unfixed(thread.events):
-            return f"{story(thread.events)}\n{advice(serious[0])}"
+    for history in histories:
+        if serious := unfixed(history.events):
+            return f"{story(history.events)}\n{advice(serious[0])}"
     return ""
 
 

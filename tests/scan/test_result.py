@@ -40,6 +40,11 @@ def test_what_the_first_release_stored_opens_whole(tmp_path):
     assert "<img" in write_scan_page(pickled, tmp_path / "scan.html").read_text(encoding="utf-8")
 
 
+def test_pickled_groups_open_under_their_stored_name():
+    stored = b"cmonai_nanguard.scan.summaries\nGroup\n(Vimage\nI00\n(ttR."
+    assert pickle.loads(stored).name == "image"
+
+
 @pytest.mark.parametrize(
     ("content", "words"),
     [('{"format": 2, "findings": []}', "upgrade"), ('{"format": 1, "find', "cut"), ("[]", "no res")],

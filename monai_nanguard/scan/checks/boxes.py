@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from monai_nanguard.scan.cases import Box, Case, case_name
 from monai_nanguard.scan.output import counted
 from monai_nanguard.scan.result import Finding
-from monai_nanguard.scan.summaries import Group
+from monai_nanguard.scan.summaries import VolumeGroup
 
 _FIX = "Correct or remove the box: a detector raises on it, or takes the logarithm of its size and gets NaN."
 _IF_CORNERS = "If the boxes are two corners, correct or remove this one. If they are a place and a size, it is sound."
@@ -26,7 +26,7 @@ _CORNERS = {
 _LIKELY, _SURE, _FEWEST_TO_BE_SURE = 2 / 3, 0.8, 4
 
 
-def check_dataset(cases: Sequence[Case], groups: Sequence[Group]) -> Iterator[Finding]:
+def check_dataset(cases: Sequence[Case], groups: Sequence[VolumeGroup]) -> Iterator[Finding]:
     """One finding for each case and key, on its image."""
     shapes = {summary.case: summary.shape for group in groups if not group.label for summary in group.summaries}
     by_key: dict[str, list[tuple[int, Box]]] = defaultdict(list)

@@ -11,7 +11,7 @@ from monai_nanguard.scan.cases import Case
 from monai_nanguard.scan.formats import split_suffix
 from monai_nanguard.scan.output import counted, sentence
 from monai_nanguard.scan.result import Finding
-from monai_nanguard.scan.summaries import MOST_CHANNELS, Group, Summary
+from monai_nanguard.scan.summaries import MOST_CHANNELS, Summary, VolumeGroup
 
 _BLANK = "A modality is missing from this image. Export it again, unless the network is meant to cope without it."
 _COUNT = "Convert it to the others' channels: a network takes one number of them, and so does a batch."
@@ -28,7 +28,7 @@ def check_case(case: Case, summaries: Sequence[Summary]) -> Iterator[Finding]:
             yield Finding(member.path, "mismatch", "error", message, _UNDECLARED, member.key)
 
 
-def check_dataset(cases: Sequence[Case], groups: Sequence[Group]) -> Iterator[Finding]:
+def check_dataset(cases: Sequence[Case], groups: Sequence[VolumeGroup]) -> Iterator[Finding]:
     """Compare the channels within each modality."""
     for group in groups:
         if not group.label:
@@ -36,7 +36,7 @@ def check_dataset(cases: Sequence[Case], groups: Sequence[Group]) -> Iterator[Fi
             yield from _odd_counts(group)
 
 
-def _blank_channels(group: Group) -> Iterator[Finding]:
+def _blank_channels(group: VolumeGroup) -> Iterator[Finding]:
     blank_in = Counter(index for summary in group.summaries for index in summary.blank_channels)
     total = len(group.summaries)
     for summary in group.summaries:
@@ -53,7 +53,7 @@ def _blank_channels(group: Group) -> Iterator[Finding]:
             yield _finding(summary, "blank", text + (f": all voxels are {ends[0]:g}" if ends else ""), _BLANK)
 
 
-def _odd_counts(group: Group) -> Iterator[Finding]:
+def _odd_counts(group: VolumeGroup) -> Iterator[Finding]:
     known = [summary for summary in group.summaries if summary.spatial]
     if len(known) < _FEWEST_IMAGES:
         return

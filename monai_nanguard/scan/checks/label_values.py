@@ -10,7 +10,7 @@ from statistics import median
 from monai_nanguard.incidents.records import some
 from monai_nanguard.scan.cases import Case, Task
 from monai_nanguard.scan.result import Finding
-from monai_nanguard.scan.summaries import Group, Summary
+from monai_nanguard.scan.summaries import Summary, VolumeGroup
 
 _UNDECLARED = "Map these values to declared classes, with MapLabelValued for example: one-hot encoding raises on them."
 _FRACTIONS = 'Export or resample the label with mode="nearest": a cast turns fractions into wrong classes.'
@@ -21,7 +21,7 @@ _MOST_SPELLED = 8
 _MOST_SHARED = 128  # A target with more values is a picture, as in image translation.
 
 
-def check_dataset(cases: Sequence[Case], groups: Sequence[Group]) -> Iterator[Finding]:
+def check_dataset(cases: Sequence[Case], groups: Sequence[VolumeGroup]) -> Iterator[Finding]:
     """At most one finding for each label, from the first rule that applies."""
     for group in groups:
         labels = [summary for summary in group.summaries if summary.values]

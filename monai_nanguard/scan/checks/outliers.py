@@ -10,7 +10,7 @@ import numpy as np
 from monai_nanguard.scan.cases import Case
 from monai_nanguard.scan.output import sentence, spell_number, spell_range, spell_spacing
 from monai_nanguard.scan.result import Finding
-from monai_nanguard.scan.summaries import Group, Range, Summary, channel_ranges
+from monai_nanguard.scan.summaries import Range, Summary, VolumeGroup, channel_ranges
 
 INTENSITY = "Check its units and its header's scaling, and look for a hot voxel: a fixed window will not fit it."
 SPACING = "Check the units in its header: Spacingd would make it a few voxels large, or too large for the memory."
@@ -20,7 +20,7 @@ _ODD_SHARE = 0.2  # More are a second population, such as another modality or sc
 _INTENSITY_FACTOR, _THICKNESS_FACTOR, _PIXEL_FACTOR = 30, 30, 9
 
 
-def check_dataset(cases: Sequence[Case], groups: Sequence[Group]) -> Iterator[Finding]:
+def check_dataset(cases: Sequence[Case], groups: Sequence[VolumeGroup]) -> Iterator[Finding]:
     """Compare the images of each modality."""
     for group in groups:
         if not group.label:
@@ -53,7 +53,7 @@ def far_out(sizes: Sequence[float], factor: float) -> dict[int, float]:
     return found
 
 
-def _intensities(group: Group) -> Iterator[Finding]:
+def _intensities(group: VolumeGroup) -> Iterator[Finding]:
     columns: dict[int | None, list[tuple[Summary, Range]]] = defaultdict(list)
     for summary in group.summaries:
         for channel, ends in channel_ranges(summary).items():
@@ -71,7 +71,7 @@ def _intensities(group: Group) -> Iterator[Finding]:
                 yield _finding(summary, text, group, INTENSITY)
 
 
-def _spacings(group: Group) -> Iterator[Finding]:
+def _spacings(group: VolumeGroup) -> Iterator[Finding]:
     placed = [summary for summary in group.summaries if summary.spacing and max(summary.shape) > 1]
     # The thickness of a single slice means nothing.
     spacings = [
@@ -93,6 +93,6 @@ def _times(ratio: float) -> str:
     return f"about {rounded} times" if ratio > 1 else f"about 1/{rounded} of"
 
 
-def _finding(summary: Summary, text: str, group: Group, advice: str) -> Finding:
+def _finding(summary: Summary, text: str, group: VolumeGroup, advice: str) -> Finding:
     message = sentence(f"{text} (the median of {len(group.summaries):,} in the group {group.name!r})")
     return Finding(summary.file, "outlier", "warning", message, advice, summary.member.key)

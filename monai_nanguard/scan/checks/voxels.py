@@ -8,7 +8,7 @@ from monai_nanguard.scan.output import sentence
 from monai_nanguard.scan.readers.volumes import Volume
 from monai_nanguard.scan.result import Finding
 from monai_nanguard.scan.summaries import Summary
-from monai_nanguard.tensors.faults import Fault, find_faults
+from monai_nanguard.tensors.faults import VolumeFault, find_faults
 from monai_nanguard.tensors.values import HALF_MAX
 
 OVERFLOW = "Correct the values or the header's scaling. To keep them, load with dtype=np.float64 and scale them down."
@@ -31,7 +31,7 @@ def check_volume(volume: Volume, summary: Summary) -> Iterator[Finding]:
         yield _finding(fault, volume, summary)
 
 
-def _finding(fault: Fault, volume: Volume, summary: Summary) -> Finding:
+def _finding(fault: VolumeFault, volume: Volume, summary: Summary) -> Finding:
     severity = "warning" if fault.kind == "half_range" else "error"
     text, advice = fault.text, _FILE_ADVICE.get(fault.kind, fault.advice)
     if summary.label and fault.kind == "blank":
