@@ -5,14 +5,14 @@ The values are overwritten in a copy of the file's bytes, so all else stays as i
 
 from __future__ import annotations
 
-import os
 import shutil
-import tempfile
 from pathlib import Path
+from typing import IO
 
 from monai_nanguard.checkpoints.checking import Checkpoint, TensorFinding
 from monai_nanguard.checkpoints.formats import update_checksums
 from monai_nanguard.checkpoints.stored_tensors import StoredTensor
+from monai_nanguard.incidents.files import write_atomically
 
 _FRESH_STATISTICS = {"running_mean": 0, "running_var": 1, "num_batches_tracked": 0}
 _MOMENTS = (
@@ -47,14 +47,13 @@ def write_repaired(checkpoint: Checkpoint, target: Path) -> None:
         for fault in checkpoint.faults
         for tensor, value in resets_for(fault, checkpoint) or ()
     }
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".nanguard-", dir=target.parent) as folder:
-        copy = Path(shutil.copyfile(checkpoint.path, Path(folder, "copy")))
-        with copy.open("r+b") as stream:
-            for tensor, value in resets.values():
-                tensor.fill(stream, value)
-            update_checksums(stream, {tensor.storage.start for tensor, _ in resets.values()})
-            stream.flush()
-            os.fsync(stream.fileno())
-        shutil.copymode(checkpoint.path, copy)
-        copy.replace(target)
+
+    def write(copy: IO[bytes]) -> None:
+        with checkpoint.path.open("rb") as original:
+            shutil.copyfileobj(original, copy)
+        for tensor, value in resets.values():
+            tensor.fill(copy, value)
+        update_checksums(copy, {tensor.storage.start for tensor, _ in resets.values()})
+        shutil.copymode(checkpoint.path, copy.name)
+
+    write_atomically(target, write, private=True)

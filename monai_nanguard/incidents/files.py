@@ -6,11 +6,12 @@ import dataclasses
 import json
 import math
 import os
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from monai_nanguard.errors import NanGuardError
 from monai_nanguard.incidents.records import Incident, Origin, Point, Run, Sample, Tally
@@ -63,17 +64,10 @@ class OutputFolder:
         """
         import torch  # Here, so that reading records needs no torch.
 
-        wanted = self.path / name
+        write = partial(torch.save, {"format": FORMAT, **content})
         try:
-            wanted.parent.mkdir(parents=True, exist_ok=True)
-            descriptor, partial = tempfile.mkstemp(".partial", wanted.stem, wanted.parent)
-            try:
-                with open(descriptor, "wb") as file:
-                    torch.save({"format": FORMAT, **content}, file)
-                    os.fsync(file)
-                return _publish(Path(partial), wanted).relative_to(self.path).as_posix()
-            finally:
-                Path(partial).unlink(missing_ok=True)
+            path = write_atomically(self.path / name, write, private=True, overwrite=False)
+            return path.relative_to(self.path).as_posix()
         except (OSError, RuntimeError) as error:  # torch reports a full disk as RuntimeError.
             self._warn(error)
             return None
@@ -101,16 +95,42 @@ class OutputFolder:
             )
 
 
-def _publish(partial: Path, wanted: Path) -> Path:
+def write_atomically(
+    path: Path, write: Callable[[IO[bytes]], object], *, private: bool = False, overwrite: bool = True
+) -> Path:
+    """Write a file whole or not at all, so that a full disk or a crash leaves an earlier file as it was.
+
+    Args:
+        path: The file. Missing folders are made.
+        write: Fills an open temporary file, which it may also read.
+        private: Let only the file's owner read it, as befits patient data.
+        overwrite: Replace an existing file. If false, a name that is taken gets a number.
+
+    Returns:
+        The path that the file got.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with open(temporary, "x+b", opener=partial(os.open, mode=0o600 if private else 0o666)) as file:
+            write(file)
+            file.flush()
+            os.fsync(file)
+        return temporary.replace(path) if overwrite else _take_free_name(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _take_free_name(finished: Path, wanted: Path) -> Path:
     """Give a finished file the first free name. A link fails if another process has just taken that name."""
     for number in count(1):
         target = wanted if number == 1 else wanted.with_stem(f"{wanted.stem}_{number}")
         try:
-            os.link(partial, target)
+            os.link(finished, target)
             break
         except OSError:
             if not os.path.lexists(target):  # This file system has no links.
-                partial.replace(target)
+                finished.replace(target)
                 break
     return target
 

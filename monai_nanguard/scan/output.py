@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
 from monai_nanguard.errors import NanGuardError
+from monai_nanguard.incidents.files import write_atomically
 
 
 def counted(number: int, noun: str) -> str:
@@ -48,16 +48,8 @@ def write_whole(path: str | os.PathLike[str], text: str, *, private: bool = Fals
     try:
         if path.exists() and not path.is_file():  # Such as /dev/stdout, which must not be replaced.
             path.write_text(text, encoding="utf-8")
-            return path
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-        try:
-            handle = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if private else 0o666)
-            with open(handle, "w", encoding="utf-8") as file:
-                file.write(text)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        else:
+            write_atomically(path, lambda file: file.write(text.encode()), private=private)
     except OSError as error:
         raise NanGuardError(
             f"Cannot write {path}: {error.strerror or error}. {fix or 'Choose another place.'}"
