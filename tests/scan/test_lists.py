@@ -24,6 +24,9 @@ TABLES = {
     "clean": CLEAN.encode(),
     "byte-order mark": CLEAN.encode("utf-8-sig"),
     "UTF-16 with tabs": CLEAN.replace(",", "\t").encode("utf-16"),
+    "UTF-16 with no byte-order mark": CLEAN.encode("utf-16-le"),
+    "padded end": CLEAN.encode() + b"\x1a" + bytes(64),
+    "an accent only after a megabyte": ("# note" * 20 + "\n").encode() * 9000 + CLEAN.encode(),
     "Windows code page": CLEAN.encode("cp1252"),
     "decomposed accents": unicodedata.normalize("NFD", CLEAN).encode(),
     "CRLF": CLEAN.replace("\n", "\r\n").encode(),
@@ -64,6 +67,23 @@ def test_datalists_of_any_nesting(data, content):
     (data / "list.json").write_text(json.dumps(content), encoding="utf-8-sig")
     result = scan_dataset(data / "list.json", workers=0)
     assert found(result) == EXPECTED and result.cases == 2
+
+
+@pytest.mark.parametrize(
+    ("encoding", "names"),
+    [
+        ("gbk", ["肝脏肿瘤患者", "北京医院"]),
+        ("shift_jis", ["肝臓の画像", "山田さん"]),
+        ("cp1251", ["пациент", "Иванов"]),
+        *(("cp1252", [name]) for name in ("François", "Muñoz", "Søren", "Zoë")),
+    ],
+)
+def test_names_in_a_windows_code_page_are_found(tmp_path, encoding, names):
+    for name in names:
+        nifti(tmp_path / f"{name}.nii")
+    (tmp_path / "list.csv").write_text("image\n" + "".join(f"{name}.nii\n" for name in names), encoding=encoding)
+    result = scan_dataset(tmp_path / "list.csv", workers=0)
+    assert result.findings == () and result.files == len(names)
 
 
 def test_a_label_that_is_a_class_is_no_file(data):
@@ -107,6 +127,7 @@ def test_a_wrong_letter_case_is_pointed_out(data):
         ("list.json", r'["scans\2.nii"]', "backslash is written twice"),
         ("list.csv", 'image\n"scans/2.nii\nscans/3.nii\n', "unclosed quote"),
         ("list.csv", "PK\x03\x04", "workbook"),
+        ("list.csv", "image\x01\x02\x03", "is no text"),
         ("list.xlsx", "PK\x03\x04", "Save its sheet as CSV"),
         ("list.csv", "image,label\n", "no images"),
         ("list.csv", "", "no images"),

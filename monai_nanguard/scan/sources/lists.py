@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
 import json
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+import chardet
 
 from monai_nanguard.errors import ArgumentError
 from monai_nanguard.scan.formats import format_by_name, holds_dicom
@@ -21,8 +23,14 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 _DELIMITERS = ",;\t| "
 _SAMPLED_LINES = 100
 _DEEPEST = 100
+_ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")  # How zip, .xls and gzip files start.
 _QUOTES = "'\"\u2018\u2019\u201c\u201d"
-_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a"))
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a\0"))
+# A list has few letters beyond ASCII. Among all code pages, chardet would take most Western names for Baltic or Polish.
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("cp1252", "cp1251", "gb18030", "cp932"),
+)
 
 
 def refuse_special_file(path: str) -> None:
@@ -32,22 +40,17 @@ def refuse_special_file(path: str) -> None:
 
 
 def read_text(path: str) -> str:
-    """A text file in UTF-8, in UTF-16 or in Windows' Western code page."""
+    """A text file in any of `_ENCODINGS`."""
     refuse_special_file(path)
     try:
         raw = Path(path).read_bytes()
     except OSError as error:
         raise ArgumentError(f"Cannot read {path}: {error.strerror}.") from error
-    if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
-        raise ArgumentError(f"{path} is a workbook or an archive, not text. Save it as CSV, or unpack it.")
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in raw[:2]:
-        text = raw.decode(json.detect_encoding(raw), errors="replace")
-    else:
-        try:
-            text = raw.decode()
-        except UnicodeDecodeError:
-            text = raw.decode("cp1252", errors="replace")
-    return text.translate(_INVISIBLE).replace("\0", "")
+    # Without the padding that some exports end with, which would pass for binary content.
+    encoding = chardet.detect(raw.rstrip(b"\0\x1a"), max_bytes=sys.maxsize, include_encodings=_ENCODINGS)["encoding"]
+    if encoding is None or raw.startswith(_ARCHIVES):
+        raise ArgumentError(f"{path} is no text, but perhaps a workbook or an archive. Save it as CSV, or unpack it.")
+    return raw.decode(encoding, errors="replace").translate(_INVISIBLE)
 
 
 def read_json(path: str) -> Any:
