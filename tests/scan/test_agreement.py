@@ -11,7 +11,7 @@ import pydicom
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from monai.transforms import LoadImage
+from monai.transforms import Lambdad, LoadImage
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
@@ -198,6 +198,16 @@ def public_files():
 @pytest.mark.parametrize("path", public_files(), ids=lambda path: path.name)
 def test_the_public_files_of_nibabel_and_pydicom(path):
     assert_agreement(path, "NibabelReader" if path.suffix == ".mgz" else None)
+
+
+@pytest.mark.parametrize("name", ["tiny.mnc", "phantom_EPI_asc_CLEAR_2_1.PAR", "example4d+orig.HEAD"])
+def test_a_format_that_only_nibabel_reads_is_a_warning(name):
+    path = Path(nibabel.__file__).parent / "tests/data" / name
+    with pytest.raises(RuntimeError):
+        LoadImage("NibabelReader")(path)
+    assert found(scan_dataset(path, workers=0)) == [(name, "unreadable", "warning")]
+    own_loader = Lambdad("image", lambda file: nibabel.load(file).get_fdata())
+    assert scan_dataset(path, transform=own_loader, workers=0).findings == ()
 
 
 def test_as_a_folder_they_give_no_error_for_a_file_that_loads():

@@ -17,6 +17,7 @@ from monai_nanguard.scan.cases import Case
 from monai_nanguard.scan.checks.voxels import OVERFLOW
 from monai_nanguard.scan.output import sentence
 from monai_nanguard.scan.preprocessing.labels import PARTED
+from monai_nanguard.scan.readers.nifti import TO_NIFTI
 from monai_nanguard.scan.result import Finding, Harvest
 from monai_nanguard.scan.slices import Slice, cut
 from monai_nanguard.scan.sources.records import cell_texts
@@ -120,7 +121,7 @@ class Draws:
         if finding.kind == "half_range" and self._loaded and len(self._compose.transforms):
             return None  # What counts is the range that the network gets.
         loads = bool(self._loaded) and len(self._compose.transforms) > 0 and not self._error
-        if finding.kind == "unreadable" and finding.severity == "error" and loads:
+        if loads and finding.kind == "unreadable" and (finding.severity == "error" or finding.advice == TO_NIFTI):
             return None  # The pipeline has a reader or a way to the file that the scan lacks.
         if finding.advice == OVERFLOW and loads and finding.key in self._loaded and finding.key not in self._stories:
             return None  # It loads in float64.

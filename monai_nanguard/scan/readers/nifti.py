@@ -36,6 +36,9 @@ from monai_nanguard.scan.result import Finding
 from monai_nanguard.tensors.memory import bare
 
 _BEST_GZIP_RATIO = 1032
+# nibabel reads these, but MONAI's NibabelReader raises on their headers.
+_UNLOADABLE = {".mnc": "MINC", ".mnc.gz": "MINC", ".par": "PAR/REC", ".head": "AFNI"}
+TO_NIFTI = "Convert it to NIfTI, or give LoadImage a reader that can load it."
 _SAVE_AGAIN = "Save it again with nibabel.Nifti1Image(voxels, affine), which makes the header's fields agree."
 
 
@@ -50,6 +53,9 @@ def read_nibabel(member: Member, max_voxels: int) -> Iterator[Reading]:
     if not checksum_holds:
         message = "Its gzip checksum is wrong, so voxels may have changed since it was written. It loads anyway."
         yield Finding(path, "unreadable", "warning", message, REPLACE)
+    if name := _UNLOADABLE.get(split_suffix(path)[1]):
+        message = f"MONAI has no reader of its own for {name}, so expect LoadImage to raise on it."
+        yield Finding(path, "unreadable", "warning", message, TO_NIFTI)
     if isinstance(header, nibabel.Nifti1Header) and array.size and _take_the_form_that_fits(header):
         affine = header.get_best_affine()
         if not header["qform_code"]:
