@@ -15,6 +15,8 @@ from monai.bundle import ConfigParser
 from monai.data import CacheDataset, LMDBDataset, PersistentDataset
 
 from monai_nanguard.errors import ArgumentError, NanGuardError
+from monai_nanguard.scan.output import spell_error
+from monai_nanguard.tensors.exceptions import causes
 
 TRAINER_IDS = ("train#trainer", "trainer")
 LOADER_IDS = ("train#dataloader", "train_dataloader", "train_loader", "dataloader", "data_loader")
@@ -137,9 +139,7 @@ def describe_folders(parser: ConfigParser) -> str:
 
 def root_cause(error: BaseException) -> str:
     """The innermost exception, as a sentence. MONAI wraps it in several that name only the step."""
-    while error.__cause__:
-        error = error.__cause__
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:400].rstrip('.')}."
+    return f"{spell_error(causes(error)[-1])}."
 
 
 def _forbid_downloads(config: Any) -> None:

@@ -20,6 +20,11 @@ def sentence(clause: str) -> str:
     return f"{clause[0].upper()}{clause[1:]}."
 
 
+def spell_error(error: BaseException) -> str:
+    """`ValueError: its message`, on one line, of a bounded length and with no full stop."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:400].rstrip('.')}"
+
+
 def spell_number(value: float) -> str:
     """`0.781`, `3,071`, `1.2e+09`."""
     return f"{value:,.0f}" if 100 <= abs(value) < 1e7 else f"{value + 0.0:.3g}"

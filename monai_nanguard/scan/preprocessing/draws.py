@@ -15,13 +15,14 @@ from monai.transforms.traits import RandomizableTrait
 from monai_nanguard.errors import BadVolumeError
 from monai_nanguard.scan.cases import Case
 from monai_nanguard.scan.checks.voxels import OVERFLOW
-from monai_nanguard.scan.output import sentence
+from monai_nanguard.scan.output import sentence, spell_error
 from monai_nanguard.scan.preprocessing.labels import PARTED
 from monai_nanguard.scan.readers.nifti import TO_NIFTI
 from monai_nanguard.scan.result import Finding, Harvest
 from monai_nanguard.scan.slices import Slice, cut
 from monai_nanguard.scan.sources.records import cell_texts
 from monai_nanguard.scan.sources.roles import key_is_image
+from monai_nanguard.tensors.exceptions import causes
 from monai_nanguard.tensors.faults import ADVICE, find_faults
 from monai_nanguard.tensors.keys import is_target
 from monai_nanguard.tensors.memory import bare, is_array, to_numpy
@@ -39,6 +40,7 @@ _FAILS = (
     "arguments. Otherwise fix the case, or drop it."
 )
 _FILLED = "Nothing, if such voxels are expected: the preprocessing fills them in time."
+_FAILED_STEP = re.compile(r"applying transform .*?(\w+)(?: object)? at 0x\w+> at position ([\d.]*\d)")
 _MOST_CLAUSES = 3
 
 
@@ -198,19 +200,14 @@ class Draws:
 
     def _failure(self, error: BaseException, harvest: Harvest) -> Finding | None:
         """The finding on an exception, unless another finding is its reason."""
-        step = None
-        while error.__cause__:
-            step = (
-                re.match(r"applying transform .*?(\w+)(?: object)? at 0x\w+> at position ([\d.]*\d)", str(error))
-                or step
-            )
-            error = error.__cause__
+        *wrappers, error = causes(error)
+        step = next(filter(None, (_FAILED_STEP.match(str(wrapper)) for wrapper in reversed(wrappers))), None)
         reasons = {finding.kind for finding in harvest.findings if finding.severity == "error"}
         reasons |= {"empty" for story in self._stories.values() for event in story if event.fault == "empty"}
         if reasons & {"unreadable", "empty", "affine", "mismatch"} or (reasons and isinstance(error, BadVolumeError)):
             return None
         who = f"{step[1]} (position {step[2]})" if step else "The dataset" if self._opaque else "The preprocessing"
-        message = f"{who} raises {type(error).__name__}: {' '.join(str(error).split())[:400].rstrip('.')}."
+        message = f"{who} raises {spell_error(error)}."
         return Finding(self._name, "unreadable", "error", message, _FAILS, transform=step[1] if step else None)
 
 

@@ -23,6 +23,7 @@ from monai_nanguard.scan.preprocessing.draws import Draws
 from monai_nanguard.scan.preprocessing.labels import LabelWatch
 from monai_nanguard.scan.readers.volumes import OVERSIZED
 from monai_nanguard.scan.result import Harvest
+from monai_nanguard.tensors.exceptions import causes
 from monai_nanguard.transforms.tracing import Trace, TracedCompose, trace_sample, trace_transforms
 
 
@@ -160,14 +161,12 @@ def _keyed(item: Any) -> Any:
 
 
 def _refused_a_blank_crop(trace: Trace) -> bool:
-    error: BaseException | None = trace.error
-    while error and not isinstance(error, BadVolumeError):
-        error = error.__cause__
-    return bool(error) and any(event.kind == "blanked" and event.cropped for events in trace.events for event in events)
+    refused = any(isinstance(error, BadVolumeError) for error in causes(trace.error))
+    return refused and any(event.kind == "blanked" and event.cropped for events in trace.events for event in events)
 
 
-def _raise_unless_the_case_is_at_fault(error: BaseException | None, harvest: Harvest) -> None:
-    while error:
+def _raise_unless_the_case_is_at_fault(raised: BaseException, harvest: Harvest) -> None:
+    for error in causes(raised):
         if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
             raise MemoryError from error
         if "CUDA in forked subprocess" in str(error):
@@ -176,4 +175,3 @@ def _raise_unless_the_case_is_at_fault(error: BaseException | None, harvest: Har
             ) from error
         if isinstance(error, ImportError) and not any(finding.kind == "unreadable" for finding in harvest.findings):
             raise NanGuardError(f"The preprocessing needs a library that is not installed: {error}") from error
-        error = error.__cause__

@@ -11,6 +11,7 @@ import numpy as np
 
 from monai_nanguard.scan.cases import Member
 from monai_nanguard.scan.formats import is_hidden
+from monai_nanguard.scan.output import spell_error
 from monai_nanguard.scan.readers.dicom_series import Header, files_in, positions_of, read_header, sort_into_volumes
 from monai_nanguard.scan.readers.volumes import (
     INSTALL,
@@ -220,7 +221,7 @@ def _load(datasets: list[Any], paths: list[str]) -> tuple[np.ndarray, np.ndarray
 
 def _refusal(name: str, error: Exception, slices: Sequence[Header], datasets: Sequence[Any]) -> Reading:
     """Why MONAI's reader raises on files whose pixels are sound."""
-    why = f"{type(error).__name__}: {' '.join(str(error).split())[:200].rstrip('.')}"
+    why = spell_error(error)
     if slices[0].segmentation:
         return Unsuitable(f"LoadImage raises on this DICOM SEG ({why}).", "Convert it to NIfTI.", name)
     for header, tags in zip(slices, datasets, strict=True):
