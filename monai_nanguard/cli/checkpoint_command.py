@@ -12,6 +12,7 @@ from monai_nanguard.checkpoints.formats import UnknownFormat
 from monai_nanguard.checkpoints.repairing import beyond_repair, write_repaired
 from monai_nanguard.errors import ArgumentError, NanGuardError
 from monai_nanguard.logs import printable
+from monai_nanguard.scan.output import counted
 
 FOUND_FAULTS, COULD_NOT_RUN = 1, 2
 _LISTED_OF_SEVERAL = 10  # Findings for each file, if there are several. A ruined network has hundreds.
@@ -68,7 +69,7 @@ def _say(line: str) -> None:
 
 
 def _describe(checkpoint: Checkpoint, limit: int | None) -> None:
-    faults, total = len(checkpoint.faults), _counted(len(checkpoint.tensors), "tensor")
+    faults, total = len(checkpoint.faults), counted(len(checkpoint.tensors), "tensor")
     verdict = f"{faults:,} of {total} {'is' if faults == 1 else 'are'} bad" if faults else f"sound, {total}"
     _say(f"{checkpoint.path}: {verdict}.")
     findings = sorted(checkpoint.findings, key=lambda finding: (not finding.is_fault, finding.kind != "weight"))
@@ -83,10 +84,6 @@ def _line(finding: TensorFinding) -> str:
     found = " and ".join(f"{count:,} {name}" for name, count in counts.items() if count)
     kind = finding.kind if finding.is_fault else f"no fault, taken for a {finding.kind}"
     return f"{finding.tensor.name}: {found} of {finding.tensor.size:,} ({kind})"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _refusal(checkpoint: Checkpoint) -> str:
@@ -113,9 +110,9 @@ def _repair(checkpoint: Checkpoint, target: Path) -> int:
     )
     _say(f"Wrote {target}." if checkpoint.faults else f"Wrote {target}, an exact copy: there was nothing to repair.")
     if layers:
-        _say(f"  Reset the running statistics of {_counted(layers, 'layer')}.")
+        _say(f"  Reset the running statistics of {counted(layers, 'layer')}.")
     if parameters:
-        _say(f"  Reset all moments of {_counted(parameters, 'parameter')}.")
+        _say(f"  Reset all moments of {counted(parameters, 'parameter')}.")
     if layers:
         _say("  The copy must train before inference: until its statistics are learned again, it predicts wrongly.")
     elif parameters:

@@ -7,14 +7,13 @@ import math
 import operator
 import random
 from collections.abc import Iterator, Sequence
-from numbers import Integral
 from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset, Subset
 
 from monai_nanguard.data.failures import case_name, reason_for
 from monai_nanguard.data.replacements import Replacement, SharedCounts
-from monai_nanguard.errors import ArgumentError, ArgumentTypeError, NanGuardError
+from monai_nanguard.errors import ArgumentTypeError, NanGuardError
 from monai_nanguard.logs import logger, printable
 from monai_nanguard.transforms import arguments
 
@@ -51,13 +50,10 @@ class GuardedDataset(Dataset):
                 f"GuardedDataset needs a dataset with a length and an index, got a {type(dataset).__name__}. "
                 "Wrap a Dataset, CacheDataset or PersistentDataset, and give the result to the DataLoader."
             )
-        for name, value in (("redraws", redraws), ("seed", seed)):
-            if isinstance(value, bool) or not isinstance(value, Integral) or value < 0:
-                raise ArgumentError(f"{name} must be a whole number of at least 0, got {value!r}.")
         self.dataset = dataset
         self.max_bad_fraction = arguments.number("max_bad_fraction", max_bad_fraction, 0, 1)
-        self.redraws = int(redraws)
-        self.seed = int(seed)
+        self.redraws = arguments.whole_number("redraws", redraws, 0)
+        self.seed = arguments.whole_number("seed", seed, 0)
         self._counts = SharedCounts(len(dataset))
 
     @property

@@ -32,12 +32,12 @@ def strict(value: Any) -> Any:
     return value if value is None or isinstance(value, str | int) else str(value)
 
 
-def check_format(record: Mapping[str, Any], what: object) -> None:
+def check_format(record: Mapping[str, Any], what: object, readable: int = FORMAT) -> None:
     """Refuse a stored record that this release cannot read whole."""
-    if record.get("format") != FORMAT:
+    if record.get("format") != readable:
         raise NanGuardError(
-            f"{what} has format {record.get('format')!r}, and this release of monai-nanguard reads format {FORMAT}. "
-            "If a later release wrote it, upgrade."
+            f"{what} has format {record.get('format')!r}, and this release of monai-nanguard reads format "
+            f"{readable}. If a later release wrote it, upgrade."
         )
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from monai_nanguard.scan.output import spell_range, spell_spacing
 from monai_nanguard.scan.result import SEVERITIES, ScanResult
-from monai_nanguard.scan.summaries import Range, Summary, VolumeGroup, channel_ranges
+from monai_nanguard.scan.summaries import Range, Summary, VolumeGroup
 
 MOST_CASES = 2000
 _MOST_CHIPS = 24
@@ -123,12 +123,9 @@ def overview_of(result: ScanResult) -> Overview | None:
 
 
 def _add_ranges(group: VolumeGroup, name: str, usual: Row, table: _Table) -> None:
-    columns: dict[int | None, list[tuple[Summary, Range]]] = defaultdict(list)
     for summary in group.summaries:
         table.row(summary, 0)
-        for channel, ends in channel_ranges(summary).items():
-            columns[channel].append((summary, ends))
-    for channel, column in columns.items():
+    for channel, column in group.ranges_by_channel().items():
         axis = _Axis([ends for _, ends in column], signed=True)
         own = "" if channel is None else "".join(group.channel_names[channel : channel + 1]) or f"channel {channel}"
         usual.ranges.append(axis.bar(own, spell_range(axis.usual), axis.usual))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 import os
 import sys
 import warnings
@@ -16,6 +15,7 @@ from monai_nanguard.scan.plans import make_plan
 from monai_nanguard.scan.result import ScanResult
 from monai_nanguard.scan.runner import run_plan
 from monai_nanguard.scan.sources.paths import find_cases
+from monai_nanguard.transforms.arguments import whole_number
 
 
 def scan_dataset(
@@ -99,11 +99,9 @@ def scan_bundle(
 
 
 def _check_counts(draws: int, workers: int | None, max_voxels: int) -> None:
-    for name, value, least in (("draws", draws, 1), ("workers", workers, 0), ("max_voxels", max_voxels, 1)):
-        if name == "workers" and value is None:
-            continue
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-            raise ArgumentError(f"{name} must be a whole number of at least {least}, got {value!r}.")
+    whole_number("draws", draws, 1)
+    whole_number("workers", 0 if workers is None else workers, 0)
+    whole_number("max_voxels", max_voxels, 1)
 
 
 def _folder(data_root: str | os.PathLike[str] | None) -> str | None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from monai_nanguard.errors import NanGuardError
-from monai_nanguard.incidents.files import strict
+from monai_nanguard.incidents.files import check_format, strict
 from monai_nanguard.logs import printable
 from monai_nanguard.scan.output import counted, write_whole
 
@@ -152,11 +152,7 @@ class ScanResult:
         try:
             stored = json.loads(Path(path).expanduser().read_bytes())
             rows = stored["findings"]
-            if stored.get("format") != FORMAT:
-                raise NanGuardError(
-                    f"{path} has format {stored.get('format')!r}, and this release of monai-nanguard reads format "
-                    f"{FORMAT}. If a later release wrote it, upgrade."
-                )
+            check_format(stored, path, FORMAT)
             findings = tuple(Finding(**{name: row[name] for name in names if name in row}) for row in rows)
             return cls(findings, stored["files"], stored["cases"], stored["scanned"], stored["draws"])
         except OSError as error:

@@ -94,12 +94,15 @@ class VolumeGroup(NamedTuple):
         """`channel 1 (T2)`."""
         return f"channel {index}" + (f" ({self.channel_names[index]})" if index < len(self.channel_names) else "")
 
+    def ranges_by_channel(self) -> dict[int | None, list[tuple[Summary, Range]]]:
+        """The ranges that can be compared with each other. The key is `None` for the images as a whole."""
+        columns: dict[int | None, list[tuple[Summary, Range]]] = {}
+        for summary in self.summaries:
+            by_channel = summary.channels and not summary.colour
+            for channel, ends in enumerate(summary.channels) if by_channel else [(None, summary.range)]:
+                if ends:
+                    columns.setdefault(channel, []).append((summary, ends))
+        return columns
+
 
 Group = VolumeGroup  # The pickled results of earlier releases store the class under this name.
-
-
-def channel_ranges(summary: Summary) -> dict[int | None, Range]:
-    """The ranges to compare with other images', by channel. The key is `None` for the image as a whole."""
-    if summary.channels and not summary.colour:
-        return {index: ends for index, ends in enumerate(summary.channels) if ends}
-    return {None: summary.range} if summary.range else {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterable, Sequence
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,13 @@ def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf
         bounds = f" from {low:g} to {high:g}" if high < math.inf else f" of at least {low:g}" if low > -math.inf else ""
         raise ArgumentError(f"{name} must be a finite number{bounds}, got {value!r}.")
     return float(value)
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    """`value` as an int, if it is a whole number of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ArgumentError(f"{name} must be a whole number of at least {least}, got {value!r}.")
+    return int(value)
 
 
 def switch(name: str, value: Any) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -10,7 +9,7 @@ import numpy as np
 from monai_nanguard.scan.cases import Case
 from monai_nanguard.scan.output import sentence, spell_number, spell_range, spell_spacing
 from monai_nanguard.scan.result import Finding
-from monai_nanguard.scan.summaries import Range, Summary, VolumeGroup, channel_ranges
+from monai_nanguard.scan.summaries import Summary, VolumeGroup
 
 INTENSITY = "Check its units and its header's scaling, and look for a hot voxel: a fixed window will not fit it."
 SPACING = "Check the units in its header: Spacingd would make it a few voxels large, or too large for the memory."
@@ -54,13 +53,10 @@ def far_out(sizes: Sequence[float], factor: float) -> dict[int, float]:
 
 
 def _intensities(group: VolumeGroup) -> Iterator[Finding]:
-    columns: dict[int | None, list[tuple[Summary, Range]]] = defaultdict(list)
-    for summary in group.summaries:
-        for channel, ends in channel_ranges(summary).items():
-            if ends[0] < ends[1]:
-                columns[channel].append((summary, ends))
     told = set()
-    for channel, column in columns.items():
+    for channel, ranges in group.ranges_by_channel().items():
+        if not (column := [(summary, ends) for summary, ends in ranges if ends[0] < ends[1]]):
+            continue
         usual = spell_range(np.median([ends for _, ends in column], axis=0))
         for index, ratio in far_out([max(map(abs, ends)) for _, ends in column], _INTENSITY_FACTOR).items():
             summary, ends = column[index]

@@ -25,7 +25,7 @@ _COLUMNS = {
     ("x", "y", "z", "width", "height", "depth"): "size",
     ("x", "y", "z", "w", "h", "d"): "size",
 }
-_NO_VALUE = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null"}
+NO_VALUE = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null"}
 
 
 def boxes_of(row: Mapping[Any, Any]) -> tuple[Box, ...]:
@@ -41,7 +41,7 @@ def boxes_of(row: Mapping[Any, Any]) -> tuple[Box, ...]:
                 cells = [row[keys[name]] for name in columns]
                 texts = [str(cell).strip().lower() for cell in cells]
                 # A case with nothing to detect has empty cells. And `1,200` may be either of two numbers.
-                if not set(texts) <= _NO_VALUE and not any(
+                if not set(texts) <= NO_VALUE and not any(
                     re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text) for text in texts
                 ):
                     boxes.append(Box(keys[columns[0]], tuple(map(_number, cells)), mode))

@@ -12,13 +12,12 @@ from typing import Any
 
 from monai_nanguard.scan.cases import Case, Member
 from monai_nanguard.scan.formats import format_by_name, holds_dicom, split_suffix
-from monai_nanguard.scan.sources.boxes import boxes_of
+from monai_nanguard.scan.sources.boxes import NO_VALUE, boxes_of
 from monai_nanguard.scan.sources.roles import key_is_image, pair, path_is_label
 from monai_nanguard.tensors.keys import is_target, words
 
 Row = Mapping[Any, Any]
 
-_PLACEHOLDERS = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null"}
 _DESCRIPTIVE = {"id", "name", "original", "source"}
 _SAMPLED_ROWS = 200
 
@@ -27,7 +26,7 @@ def cell_texts(value: Any) -> Iterator[str]:
     """The texts in a cell, which may list several modalities."""
     if isinstance(value, str | os.PathLike):
         text = os.fsdecode(value).strip()
-        if text.lower() not in _PLACEHOLDERS:
+        if text.lower() not in NO_VALUE:
             yield text
     elif isinstance(value, list | tuple):
         for item in value:
