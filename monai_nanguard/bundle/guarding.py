@@ -45,9 +45,11 @@ class Guarding:
         self._has_started = False
 
     def dataset_transform(self, kind: type, arguments: dict[str, Any]) -> Any:
+        """The `transform` for a dataset of this class, which the config is about to build with these arguments."""
         return self._pipelines.for_dataset(kind, arguments)
 
     def built(self, name: str, value: Any) -> Any:
+        """What stands for the id `name`, whose component or expression gave `value`."""
         if name == self._section.trainer:
             self._trainer = _as_engine(name, value)
         if isinstance(value, Engine) and not any(value is engine for engine in self._engines):

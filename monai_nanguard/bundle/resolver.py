@@ -7,41 +7,33 @@ networks in the very list of expressions that ends by running the trainer.
 from __future__ import annotations
 
 from pydoc import locate
-from typing import Any, Protocol
+from typing import Any
 
 from monai.bundle import ConfigComponent, ConfigExpression, ConfigItem, ReferenceResolver
 from torch.utils.data import Dataset
 
-
-class Builder(Protocol):
-    """Has a say in what a config builds."""
-
-    def dataset_transform(self, kind: type, arguments: dict[str, Any]) -> Any:
-        """The `transform` for a dataset of this class, which the config is about to build with these arguments."""
-
-    def built(self, name: str, value: Any) -> Any:
-        """What stands for the id `name`, whose component or expression gave `value`."""
+from monai_nanguard.bundle.guarding import Guarding
 
 
 class SharedResolver(ReferenceResolver):
-    """Resolves a config as MONAI does, and asks `builder` on the way."""
+    """Resolves a config as MONAI does, and asks `guarding` on the way."""
 
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, guarding: Guarding) -> None:
         super().__init__()
-        self._builder = builder
+        self._guarding = guarding
 
     def add_item(self, item: ConfigItem) -> None:
         if isinstance(item, ConfigComponent):
-            item = _Component(item, self._builder)
+            item = _Component(item, self._guarding)
         elif isinstance(item, ConfigExpression):
-            item = _Expression(item, self._builder)
+            item = _Expression(item, self._guarding)
         super().add_item(item)
 
 
 class _Component(ConfigComponent):
-    def __init__(self, item: ConfigComponent, builder: Builder) -> None:
+    def __init__(self, item: ConfigComponent, guarding: Guarding) -> None:
         super().__init__(item.get_config(), item.get_id(), item.locator)
-        self._builder = builder
+        self._guarding = guarding
 
     def instantiate(self, **kwargs: Any) -> object:
         arguments = {**self.resolve_args(), **kwargs}
@@ -50,17 +42,17 @@ class _Component(ConfigComponent):
             kind = locate(target) if isinstance(target, str) else target
             # Before the dataset exists, since some run their transform in the constructor to fill a cache.
             if isinstance(kind, type) and issubclass(kind, Dataset):
-                kwargs["transform"] = self._builder.dataset_transform(kind, arguments)
-        return self._builder.built(self.get_id(), super().instantiate(**kwargs))
+                kwargs["transform"] = self._guarding.dataset_transform(kind, arguments)
+        return self._guarding.built(self.get_id(), super().instantiate(**kwargs))
 
 
 class _Expression(ConfigExpression):
-    def __init__(self, item: ConfigExpression, builder: Builder) -> None:
+    def __init__(self, item: ConfigExpression, guarding: Guarding) -> None:
         super().__init__(item.get_config(), item.get_id(), item.globals)
-        self._builder = builder
+        self._guarding = guarding
 
     def evaluate(self, globals: dict[str, Any] | None = None, locals: dict[str, Any] | None = None) -> Any:
-        return self._builder.built(self.get_id(), super().evaluate(globals, locals))
+        return self._guarding.built(self.get_id(), super().evaluate(globals, locals))
 
     def __repr__(self) -> str:
         """MONAI's error for an expression that fails quotes this, and should read as it does without a guard."""

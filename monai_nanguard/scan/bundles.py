@@ -6,7 +6,7 @@ import inspect
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -166,10 +166,9 @@ def _without_caches() -> Iterator[None]:
     def without_database(self: Any, data: Any, transform: Any, *_: Any, **__: Any) -> None:
         PersistentDataset.__init__(self, data, transform, cache_dir=None)
 
-    with ExitStack() as stack:
-        stack.enter_context(
-            patch.object(CacheDataset, "__init__", forced(CacheDataset, cache_rate=0.0, progress=False))
-        )
-        stack.enter_context(patch.object(PersistentDataset, "__init__", forced(PersistentDataset, cache_dir=None)))
-        stack.enter_context(patch.object(LMDBDataset, "__init__", without_database))
+    with (
+        patch.object(CacheDataset, "__init__", forced(CacheDataset, cache_rate=0.0, progress=False)),
+        patch.object(PersistentDataset, "__init__", forced(PersistentDataset, cache_dir=None)),
+        patch.object(LMDBDataset, "__init__", without_database),
+    ):
         yield

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -21,20 +21,9 @@ from monai_nanguard.scan.summarizing import summarize
 _SEVERITY_OF_UNSUITABLE = {"listed": "error", "named": "warning", "found": None}
 
 
-@dataclass(frozen=True)
-class FileJob:
-    """Checks cases by their number. Workers get it once, and after that only numbers."""
-
-    cases: Sequence[Case]
-    max_voxels: int
-
-    def __call__(self, number: int) -> Harvest:
-        return check_files(self.cases[number], number, self.max_voxels)
-
-
-def check_files(case: Case, number: int, max_voxels: int) -> Harvest:
-    """Read the files in turn, so that only one volume is in memory, and then compare their summaries."""
-    harvest = Harvest(scanned=1)
+def check_files(cases: Sequence[Case], number: int, max_voxels: int) -> Harvest:
+    """Read one case's files in turn, so that only one volume is in memory, and then compare their summaries."""
+    case, harvest = cases[number], Harvest(scanned=1)
     comparable = []
     # Readers warn about oddities that training does not mind, and do not say in which file.
     with warnings.catch_warnings(), np.errstate(all="ignore"):

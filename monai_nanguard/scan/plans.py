@@ -6,11 +6,12 @@ import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from monai_nanguard.errors import ArgumentError
 from monai_nanguard.scan.cases import Case
-from monai_nanguard.scan.file_job import FileJob
+from monai_nanguard.scan.file_job import check_files
 from monai_nanguard.scan.sources.paths import find_cases
 from monai_nanguard.scan.sources.records import cases_of_rows
 from monai_nanguard.scan.sources.tasks import with_tasks
@@ -36,7 +37,7 @@ def make_plan(
     if isinstance(sources, list | tuple) and all(isinstance(path, str | os.PathLike) for path in sources):
         cases = find_cases(sources, data_root)
         if not transforms:
-            return ScanPlan(FileJob(cases, max_voxels), cases)
+            return ScanPlan(partial(check_files, cases, max_voxels=max_voxels), cases)
         cases, items = _items_for(cases, transform)
     else:
         items = list(source) if isinstance(source, list | tuple) else source
@@ -55,7 +56,7 @@ def make_plan(
     others = [case for case in also if any(os.path.abspath(member.path) not in known for member in case.members)]
     cases = [*cases, *(case._replace(files_only=True) for case in others)]
     if not transforms and isinstance(items, list) and not any(map(_has_arrays, items)):
-        return ScanPlan(FileJob(cases, max_voxels), cases)
+        return ScanPlan(partial(check_files, cases, max_voxels=max_voxels), cases)
     from monai_nanguard.scan.preprocessing.pipeline import PipelineJob
     from monai_nanguard.scan.sources.datasets import is_guarded
 

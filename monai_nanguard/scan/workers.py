@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from monai_nanguard.errors import NanGuardError
 from monai_nanguard.scan.result import Harvest
 
+# Checks a case by its number. Workers get the job once, and after that only numbers.
 Job = Callable[[int], Harvest]
 
 # Forked workers start at once, take lambdas, and need no `__main__` guard. Only on Linux is forking safe.

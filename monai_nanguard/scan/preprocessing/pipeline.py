@@ -54,7 +54,7 @@ class PipelineJob:
 
     def __call__(self, number: int) -> Harvest:
         case = self.cases[number]
-        harvest = check_files(case, number, self.max_voxels)
+        harvest = check_files(self.cases, number, self.max_voxels)
         if case.files_only or any(finding.advice == OVERSIZED for finding in harvest.findings):
             return harvest
         draws = Draws(case, case_name(case, number), self.compose, self.opaque)
