@@ -15,7 +15,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from monai_nanguard.errors import ArgumentError, ArgumentTypeError
-from monai_nanguard.explain.replay import Again, NoReplay
+from monai_nanguard.explain.replay import NoReplay, ReplayableStep
 from monai_nanguard.hooks import hookable
 from monai_nanguard.incidents.records import Incident
 from monai_nanguard.unsupported import refuse_unsupported
@@ -138,7 +138,7 @@ class Options:
         """The part of a step's output that must be finite."""
         return output if self.output_transform is None else self.output_transform(output)
 
-    def may_replay(self, again: Again | NoReplay, draws_data: bool) -> Again | NoReplay:
+    def may_replay(self, again: ReplayableStep | NoReplay, draws_data: bool) -> ReplayableStep | NoReplay:
         if not self.explain:
             return NoReplay.SWITCHED_OFF
         return NoReplay.DRAWS_DATA if draws_data else again

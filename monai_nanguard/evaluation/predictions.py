@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from monai_nanguard import hooks, torch_compat
 from monai_nanguard.batches.batch import Batch
-from monai_nanguard.explain.replay import Again
+from monai_nanguard.explain.replay import ReplayableStep
 from monai_nanguard.patching import undoing
 from monai_nanguard.step.symptoms import Kind, Symptom
 from monai_nanguard.tensors.fused import Probe, non_finite, non_finite_kinds
@@ -47,7 +47,7 @@ class _Inside(Enum):
 
 
 @dataclass(frozen=True)
-class Plan:
+class CheckPlan:
     """How one step's predictions are checked.
 
     Attributes:
@@ -89,7 +89,7 @@ class PredictionCheck:
         bad_values: In a replay, the bad tensors and numbers.
     """
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: CheckPlan) -> None:
         self.plan = plan
         self.network_failed = self.input_was_finite = self._saw_minus_inf = False
         self.bad_values: list[Any] = []
@@ -123,7 +123,7 @@ class PredictionCheck:
         if not isinstance(network, nn.Module) or self._classify(network) != (True, _Inside.IGNORED):
             return None
 
-        name, is_routine = _name_of(network), self.plan == Plan(self.plan.networks)
+        name, is_routine = _name_of(network), self.plan == CheckPlan(self.plan.networks)
 
         def call(*args: Any, **kwargs: Any) -> Any:
             output = network(*args, **kwargs)
@@ -263,7 +263,7 @@ class PredictionCheck:
             names.setdefault(kinds, []).append(name)
         return [Symptom(Kind.OUTPUT, tuple(places), kinds) for kinds, places in names.items()]
 
-    def replayable(self, again: Again) -> Again:
+    def replayable(self, again: ReplayableStep) -> ReplayableStep:
         """The step as a replay that sees the same faults. It ends where this one did, ahead of any writer."""
         plan = replace(
             self.plan,
@@ -279,7 +279,7 @@ class PredictionCheck:
                 check.observe(again.peek())
             return check.bad_values
 
-        return Again(run, is_whole=again.is_whole)
+        return ReplayableStep(run, is_whole=again.is_whole)
 
 
 def _is_bad(peak: float, minus_inf_is_bad: bool) -> bool:
@@ -307,5 +307,5 @@ def _peak(values: Any, is_strict: bool) -> Tensor | None:
 
 
 def parameterless(networks: Iterable[nn.Module]) -> tuple[nn.Module, ...]:
-    """Those of the networks that a `Plan` must name."""
+    """Those of the networks that a `CheckPlan` must name."""
     return tuple(network for network in networks if next(network.parameters(), None) is None)

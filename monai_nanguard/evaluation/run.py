@@ -14,9 +14,9 @@ from monai_nanguard.batches.batch import Batch
 from monai_nanguard.data.loading import PartlyLoaded, Unloaded, listed_paths
 from monai_nanguard.data.splitting import CannotSplit, select
 from monai_nanguard.errors import NanGuardError
-from monai_nanguard.evaluation.predictions import EndStep, Plan, PredictionCheck, kinds_in_input, parameterless
+from monai_nanguard.evaluation.predictions import CheckPlan, EndStep, PredictionCheck, kinds_in_input, parameterless
 from monai_nanguard.explain.explainer import Context, Explainer, RankReport
-from monai_nanguard.explain.replay import Again, NoReplay
+from monai_nanguard.explain.replay import NoReplay, ReplayableStep
 from monai_nanguard.guard.base import GuardState
 from monai_nanguard.incidents.recorder import now
 from monai_nanguard.incidents.records import Incident, Sample
@@ -24,8 +24,8 @@ from monai_nanguard.ranks.votes import world_size
 from monai_nanguard.step.exceptions import always_passes, release_frames
 from monai_nanguard.step.fault import Fault
 from monai_nanguard.step.result import StepResult
-from monai_nanguard.step.step import Extras, Step, StepWatch
-from monai_nanguard.step.watcher import Watcher
+from monai_nanguard.step.step import Step, StepInfo, StepRequests
+from monai_nanguard.step.watcher import StepContext
 from monai_nanguard.tensors.fused import device_is_lost, non_finite_kinds
 from monai_nanguard.tensors.nests import shallow_copy
 
@@ -43,7 +43,7 @@ class Attempt:
     """
 
     result: StepResult
-    again: Again | NoReplay
+    again: ReplayableStep | NoReplay
     damaged: tuple[int, ...] = ()
     can_split: bool = False
 
@@ -57,7 +57,7 @@ class LeftOut:
 
 
 @dataclass
-class Findings:
+class RankFindings:
     """What one rank has met in a run.
 
     Attributes:
@@ -73,18 +73,18 @@ class Findings:
     good_steps: int = 0
 
 
-# Calls the step, through `Evaluation.watch`, on a batch that holds these positions of the loader's batch.
+# Calls the step, through `EvaluationRun.watch`, on a batch that holds these positions of the loader's batch.
 TryBatch = Callable[[Any, Sequence[int]], Attempt]
 
 
-class Evaluation:
+class EvaluationRun:
     """The steps of one run.
 
     Args:
         context: Gives an explanation its place in the run.
         talks_to_ranks: Whether the step has collectives of its own, or `None` until a step has shown it. Such a step
             must be called exactly once for each batch, and to its end.
-        containers: See `Plan`.
+        containers: See `CheckPlan`.
 
     Attributes:
         check: That of the step that is running now.
@@ -93,7 +93,7 @@ class Evaluation:
     def __init__(
         self,
         guard: GuardState,
-        watcher: Watcher,
+        watcher: StepContext,
         explainer: Explainer,
         context: Callable[[], Context],
         is_inference: bool,
@@ -104,9 +104,9 @@ class Evaluation:
         self.is_inference, self.talks_to_ranks = is_inference, talks_to_ranks
         options, networks = guard.options, watcher.model.parts.networks
         self.leaves_out = options.policy != "stop" if is_inference else options.bad_cases == "exclude"
-        self._plan = Plan(parameterless(networks), containers, reads_early=is_inference)
+        self._plan = CheckPlan(parameterless(networks), containers, reads_early=is_inference)
         self._modules = [module for network in networks for module in network.modules()]
-        self.findings = Findings()
+        self.findings = RankFindings()
         self.check: PredictionCheck | None = None
         self._is_first_step = True
         self._listed: dict[int, str] = {}  # By position in the loader's batch.
@@ -134,15 +134,15 @@ class Evaluation:
 
     def watch(
         self,
-        step: Step,
+        step: StepInfo,
         call: Callable[[], Any],
         checked: Callable[[Any], Any],
-        again: Again | NoReplay,
+        again: ReplayableStep | NoReplay,
         may_train: bool = False,
     ) -> tuple[Any, Attempt]:
         """Call the step. `checked` picks from its output. If it `may_train`, an update makes it a training step."""
         self._explainer.before_step(self.watcher.model.parts)
-        watch = StepWatch(self.watcher, step, Extras(check_weights=self._is_first_step))  # Nothing changes them.
+        watch = Step(self.watcher, step, StepRequests(check_weights=self._is_first_step))  # Nothing changes them.
         ends_step = (self.leaves_out or self.is_inference) and self.talks_to_ranks is False
         plan = replace(
             self._plan,
@@ -186,7 +186,7 @@ class Evaluation:
             return None
         return int(torch_compat.collectives_so_far(dist.group.WORLD))
 
-    def _attempt(self, result: StepResult, check: PredictionCheck, again: Again | NoReplay) -> Attempt:
+    def _attempt(self, result: StepResult, check: PredictionCheck, again: ReplayableStep | NoReplay) -> Attempt:
         fault = result.fault
         if fault is None or not result.is_bad:
             return Attempt(result, again)
@@ -194,8 +194,8 @@ class Evaluation:
         if check.network_failed:  # A label's NaN cannot have done that.
             fields = () if check.input_was_finite else tuple(bad for bad in fields if bad.role != "target")
         fault = replace(fault, symptoms=(*check.symptoms(), *fault.symptoms), bad_fields=fields)
-        can_split = isinstance(again, Again) and not (fault.changed_batch or self.watcher.found.draws_data)
-        again = check.replayable(again) if isinstance(again, Again) else again
+        can_split = isinstance(again, ReplayableStep) and not (fault.changed_batch or self.watcher.found.draws_data)
+        again = check.replayable(again) if isinstance(again, ReplayableStep) else again
         return Attempt(replace(result, fault=fault), again, _damaged(fault), can_split and not self.talks_to_ranks)
 
     def can_leave_out(self, attempt: Attempt) -> bool:

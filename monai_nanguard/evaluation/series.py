@@ -12,20 +12,20 @@ from torch import nn
 
 from monai_nanguard.data.loading import survive_damaged_cases
 from monai_nanguard.errors import TrainingStopped
-from monai_nanguard.evaluation.run import Evaluation, Findings, LeftOut
+from monai_nanguard.evaluation.run import EvaluationRun, LeftOut, RankFindings
 from monai_nanguard.explain.explainer import Context, Explainer, rank_at_fault, with_action
 from monai_nanguard.finite.detectors import Trend
 from monai_nanguard.guard.base import GuardState
 from monai_nanguard.guard.messages import described
-from monai_nanguard.guard.training_run import Run
+from monai_nanguard.guard.training_run import TrainingRun
 from monai_nanguard.incidents.recorder import Recorder
 from monai_nanguard.incidents.records import Incident, some
 from monai_nanguard.logs import logger, printable
 from monai_nanguard.patching import Undo
 from monai_nanguard.ranks.votes import Ranks, RollCall, Votes, own_rank, world_size
-from monai_nanguard.state.discovery import Found
+from monai_nanguard.state.discovery import DiscoveredObjects
 from monai_nanguard.step.exceptions import in_short
-from monai_nanguard.step.watcher import Watcher
+from monai_nanguard.step.watcher import StepContext
 
 EXCLUDED_KEY = "nanguard_excluded"
 # Seconds that a rank which has finished its first validation waits for the others to start theirs.
@@ -47,7 +47,7 @@ class Setting:
     """
 
     name: str
-    training: Run | None = None
+    training: TrainingRun | None = None
     is_inference: bool = False
     looks_sharded: bool = False
     may_stop: bool = True
@@ -56,7 +56,7 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Conclusion:
+class EvaluationResult:
     """How a run ended, on all ranks.
 
     Attributes:
@@ -76,7 +76,7 @@ class Conclusion:
     stops: bool = False
 
 
-class Validations:
+class EvaluationSeries:
     """The validations or inferences of one evaluator.
 
     Attributes:
@@ -94,12 +94,12 @@ class Validations:
         self._was_alone = False
         self._talks_to_ranks: bool | None = None
         self._setting = Setting("")
-        self.current: Evaluation | None = None
-        self.conclusion = Conclusion()
+        self.current: EvaluationRun | None = None
+        self.conclusion = EvaluationResult()
 
-    def begin(self, search: Callable[[], Found], setting: Setting) -> Evaluation:
+    def begin(self, search: Callable[[], DiscoveredObjects], setting: Setting) -> EvaluationRun:
         guard, training = self._guard, setting.training
-        watcher = Watcher(guard.options, search, is_training=False)
+        watcher = StepContext(guard.options, search, is_training=False)
         if not self._runs and (words := described(watcher.model)) and own_rank() == 0:
             logger.info(f"Guarding the {'inference' if setting.is_inference else 'validation'} of {words}.")
         independent = world_size() == 1 or (training is not None and training.is_alone)
@@ -108,11 +108,11 @@ class Validations:
         recorder = training.recorder if training else self._own_recorder
         if recorder is not self._recorder:
             self._recorder, self._named = recorder, set()
-        self._setting, self._runs, self._recorded, self.conclusion = setting, self._runs + 1, 0, Conclusion()
+        self._setting, self._runs, self._recorded, self.conclusion = setting, self._runs + 1, 0, EvaluationResult()
         if training is None or training.guard is not guard:
             guard.stopped = False
         talks = False if independent or self._was_alone else self._talks_to_ranks
-        self.current = Evaluation(
+        self.current = EvaluationRun(
             guard, watcher, self._explainer, self._context, setting.is_inference, talks, setting.containers
         )
         return self.current
@@ -140,7 +140,7 @@ class Validations:
         if self.current and self.current.is_inference and self._roll_call is None:
             self._record_failed(self.current.findings.left_out)
 
-    def conclude(self, where: Any = None) -> Conclusion:
+    def conclude(self, where: Any = None) -> EvaluationResult:
         """Agree with the other ranks, once. `where` is the state of the trainer, with its iteration and epoch."""
         evaluation, self.current = self.current, None
         if evaluation is None:
@@ -162,7 +162,7 @@ class Validations:
             cases |= Counter(name for _, name in dict.fromkeys(lost))  # The crops of a file are one case.
         has_faults = bool(cases) or any(found.fatal for found in findings)
         is_empty = has_faults and any(found.cases and not found.good_steps for found in findings)
-        conclusion = Conclusion(False, (samples if evaluation.is_inference else cases).total(), is_empty, sharded)
+        conclusion = EvaluationResult(False, (samples if evaluation.is_inference else cases).total(), is_empty, sharded)
         if self._setting.is_trial:
             self.conclusion = replace(conclusion, is_void=has_faults)
         elif evaluation.is_inference:
@@ -172,8 +172,8 @@ class Validations:
         return self.conclusion
 
     def _conclude_validation(
-        self, findings: list[Findings], lost: Counter[str], so_far: Conclusion, where: Any
-    ) -> Conclusion:
+        self, findings: list[RankFindings], lost: Counter[str], so_far: EvaluationResult, where: Any
+    ) -> EvaluationResult:
         self._recorder.tally.validations += 1
         left_out = [entry for found in findings for entry in found.left_out]
         total, count = sum(found.cases for found in findings), lost.total()
@@ -195,7 +195,7 @@ class Validations:
                 self._record(entry.incident, "excluded", "validation")
         return so_far
 
-    def _void(self, incident: Incident, so_far: Conclusion, where: Any) -> Conclusion:
+    def _void(self, incident: Incident, so_far: EvaluationResult, where: Any) -> EvaluationResult:
         options, training = self._guard.options, self._setting.training
         reason = "a validation batch was bad" if options.policy == "stop" and self._setting.may_stop else None
         self._recorder.tally.voided += 1
@@ -209,7 +209,9 @@ class Validations:
                 training.request_stop(reason, incident, where.iteration, where.epoch, so_far.is_sharded)
         return replace(so_far, is_void=True, failure=TrainingStopped(str(incident)), stops=bool(reason))
 
-    def _conclude_inference(self, findings: list[Findings], names: list[str], so_far: Conclusion) -> Conclusion:
+    def _conclude_inference(
+        self, findings: list[RankFindings], names: list[str], so_far: EvaluationResult
+    ) -> EvaluationResult:
         tally, total = self._recorder.tally, sum(found.cases for found in findings)
         self._record_failed([entry for found in findings for entry in found.left_out])
         tally.predictions += total

@@ -18,7 +18,7 @@ _MOST_SAMPLES = 256
 
 
 @dataclass(frozen=True)
-class Outlier:
+class HugeSample:
     """A sample of a field whose largest magnitude is `peak`, where others stay within `usual`."""
 
     field: Field
@@ -55,7 +55,7 @@ def non_finite_values(fault: Fault, fields: Sequence[Field]) -> Diagnosis:
     return Diagnosis("bad_input", finding, fix, samples=tuple(samples[index] for index in sorted(samples)))
 
 
-def outliers(fault: Fault) -> list[Outlier]:
+def outliers(fault: Fault) -> list[HugeSample]:
     """The samples that stand out from the good steps' batches, or else from the others of this batch."""
     peaks: dict[str, list[tuple[Field, int, float]]] = {}
     for field in fault.traits.batch.fields:
@@ -66,11 +66,11 @@ def outliers(fault: Fault) -> list[Outlier]:
     for key, samples in peaks.items():
         others = sorted(peak for *_, peak in samples)[(len(samples) - 1) // 2]
         usual = max(fault.usual_peaks.get(key, min(others, _LARGEST_USUAL)), 1.0)
-        found += [Outlier(*sample, usual) for sample in samples if sample[2] > _TIMES_USUAL * usual]
+        found += [HugeSample(*sample, usual) for sample in samples if sample[2] > _TIMES_USUAL * usual]
     return found
 
 
-def huge_values(batch: Batch, found: Sequence[Outlier]) -> Diagnosis:
+def huge_values(batch: Batch, found: Sequence[HugeSample]) -> Diagnosis:
     """The diagnosis that these samples made the step bad, once a replay without their huge values was finite."""
     worst = max(found, key=lambda outlier: outlier.peak / outlier.usual)
     finding = f"'{worst.field.key}' reaches {worst.peak:.3g}. Clipped to {worst.usual:.3g}, the step is finite."

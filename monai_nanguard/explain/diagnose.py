@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from monai_nanguard.explain import bad_data
 from monai_nanguard.explain.cause import by_replay, unreplayed, without_replay
 from monai_nanguard.explain.facts import Diagnosis, Facts, History, samples_at
-from monai_nanguard.explain.replay import Again, NoReplay, Replay
+from monai_nanguard.explain.replay import NoReplay, Replay, ReplayableStep
 from monai_nanguard.step.exceptions import in_short
 from monai_nanguard.step.result import StepResult
 
@@ -36,18 +36,18 @@ class Diagnoser:
         self._budget = _BURST
         self._step = 0
 
-    def diagnose(self, result: StepResult, again: Again | NoReplay, history: History, step: int) -> Diagnosis:
+    def diagnose(self, result: StepResult, again: ReplayableStep | NoReplay, history: History, step: int) -> Diagnosis:
         """The diagnosis of a bad step, which is the `step`th of the run and has been undone."""
         assert result.fault is not None
         facts = Facts(result, result.fault, history)
-        if result.fault.reports_overflow and isinstance(again, Again):
+        if result.fault.reports_overflow and isinstance(again, ReplayableStep):
             again = NoReplay.REPORTS_OVERFLOW
         try:
             return without_replay(facts) or self._by_replay(facts, again, step)
         except Exception as error:  # No explanation is worth the run.
             return unreplayed(facts, f"the diagnosis raised {in_short(error)}")
 
-    def _by_replay(self, facts: Facts, again: Again | NoReplay, step: int) -> Diagnosis:
+    def _by_replay(self, facts: Facts, again: ReplayableStep | NoReplay, step: int) -> Diagnosis:
         if isinstance(again, NoReplay):
             return unreplayed(facts, again.value)
         self._budget = min(_BURST, self._budget + (step - self._step) / _STEPS_PER_REPLAY)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from monai_nanguard.batches.batch import Batch, Field
 from monai_nanguard.batches.traits import Traits
-from monai_nanguard.explain.bad_data import Outlier
+from monai_nanguard.explain.bad_data import HugeSample
 from monai_nanguard.explain.precision import in_float32, noting_autocast, widened
 from monai_nanguard.explain.provenance import Blame, Provenance
 from monai_nanguard.explain.replay import Replay
@@ -70,7 +70,7 @@ class Experiments:
 
         return self._with_changed("NaN and Inf replaced", self._traits.non_finite, fill)
 
-    def without_outliers(self, found: Sequence[Outlier]) -> bool | None:
+    def without_outliers(self, found: Sequence[HugeSample]) -> bool | None:
         limits = {outlier.field.path: outlier.usual for outlier in found}
 
         def clip(field: Field, values: Tensor) -> None:

@@ -12,7 +12,7 @@ from monai_nanguard.explain import advice
 from monai_nanguard.explain.diagnose import Diagnoser
 from monai_nanguard.explain.environment import environment
 from monai_nanguard.explain.facts import Diagnosis, Facts, History
-from monai_nanguard.explain.replay import Again, NoReplay
+from monai_nanguard.explain.replay import NoReplay, ReplayableStep
 from monai_nanguard.explain.saved_state import StateCopy
 from monai_nanguard.finite.detectors import Trend
 from monai_nanguard.incidents.files import strict
@@ -102,7 +102,7 @@ class Explainer:
         self._copy = None
         logger.warning(f"save_state is off for this run, since copying the state raised {in_short(error)}.")
 
-    def explain(self, result: StepResult, again: Again | NoReplay, context: Context) -> RankReport:
+    def explain(self, result: StepResult, again: ReplayableStep | NoReplay, context: Context) -> RankReport:
         """Explain a step that has a fault. A bad one must have been undone."""
         fault = result.fault
         assert fault is not None

@@ -13,7 +13,7 @@ from torch.amp import GradScaler
 
 from monai_nanguard import hooks
 from monai_nanguard.explain.places import Places
-from monai_nanguard.explain.replay import Again, Replay
+from monai_nanguard.explain.replay import Replay, ReplayableStep
 from monai_nanguard.explain.sandbox import Sandbox, WouldCommunicate
 from monai_nanguard.incidents.records import Origin
 from monai_nanguard.patching import undoing
@@ -51,7 +51,7 @@ class _Overflows(Sandbox):
         return result
 
 
-def hidden_overflow(result: StepResult, again: Again) -> Origin | None:
+def hidden_overflow(result: StepResult, again: ReplayableStep) -> Origin | None:
     """Where float16 overflows in a step whose loss is finite, as in the denominator of a Dice loss."""
 
     def forward_pass(batch: Any) -> Any:

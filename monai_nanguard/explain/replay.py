@@ -20,7 +20,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from monai_nanguard import hooks, torch_compat
 from monai_nanguard.explain.sandbox import Sandbox
 from monai_nanguard.patching import Undo, set_until, undoing
-from monai_nanguard.state.step_start import Parts, StartState, refill
+from monai_nanguard.state.step_start import Parts, StepStart, refill
 from monai_nanguard.step.exceptions import in_short, release_frames, reports_non_finite
 from monai_nanguard.step.result import StepResult
 from monai_nanguard.step.screen import Screen
@@ -31,7 +31,7 @@ from monai_nanguard.torch_compat import parameters_of
 
 
 @dataclass(frozen=True)
-class Again:
+class ReplayableStep:
     """Something to run again.
 
     Attributes:
@@ -70,7 +70,7 @@ class Replay:
         used_threads: Whether the step started a thread, whose operators no replay can see.
     """
 
-    def __init__(self, result: StepResult, again: Again) -> None:
+    def __init__(self, result: StepResult, again: ReplayableStep) -> None:
         self._result, self._parts, self.again = result, result.start.parts, again
         self.used_threads = False
         self._losses: list[Tensor] = []
@@ -186,7 +186,7 @@ def _parameters(parts: Parts) -> list[Tensor]:
 
 def _keep_the_present(undo: list[Undo], parts: Parts) -> None:
     """Arrange to come back to the present state, wherever the replay ends. The sandbox undoes writes to tensors."""
-    undo.append(StartState(parts).save(for_replay=True).rewind)
+    undo.append(StepStart(parts).save(for_replay=True).rewind)
     for parameter in _parameters(parts):
         undo.append(partial(_put_back, parameter, parameter.data, parameter.grad, parameter.requires_grad))
         parameter.grad = None

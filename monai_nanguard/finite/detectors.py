@@ -711,7 +711,7 @@ class Stalls:
         self._history = _StallHistory(**deepcopy(state))
 
 
-class FiniteFaults:
+class Detectors:
     """Nominates spikes, collapses and stalls from each step's signals. It knows no tensors, and changes nothing."""
 
     def __init__(self) -> None:

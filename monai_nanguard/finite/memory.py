@@ -6,7 +6,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
-from monai_nanguard.finite.detectors import FiniteFaults
+from monai_nanguard.finite.detectors import Detectors
 from monai_nanguard.finite.outliers import Outliers
 
 
@@ -20,7 +20,7 @@ class Memory:
         lr: The highest learning rate of the latest update.
     """
 
-    detectors: FiniteFaults = field(default_factory=FiniteFaults)
+    detectors: Detectors = field(default_factory=Detectors)
     outliers: Outliers = field(default_factory=Outliers)
     step: int = 0
     skipped: int = 0

@@ -17,7 +17,7 @@ from monai_nanguard.step.checks import Gradients, StateCheck
 from monai_nanguard.tensors.fused import Numbers, Probe
 
 if TYPE_CHECKING:
-    from monai_nanguard.finite.monitor import Follower
+    from monai_nanguard.finite.monitor import FiniteFaultMonitor
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Meter:
         ranges: Those of the batch, if it is measured.
     """
 
-    def __init__(self, follower: Follower, step: int, batch: Any) -> None:
+    def __init__(self, follower: FiniteFaultMonitor, step: int, batch: Any) -> None:
         self._follower, self._model, self._batch = follower, follower.watcher.model, batch
         self._losses: list[Numbers] = []
         self._outlier: list[Outlier | None] = []

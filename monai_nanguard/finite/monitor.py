@@ -7,16 +7,16 @@ from typing import Any
 
 from monai_nanguard.batches.batch import Batch
 from monai_nanguard.explain.hidden_overflow import hidden_overflow
-from monai_nanguard.explain.replay import Again
+from monai_nanguard.explain.replay import ReplayableStep
 from monai_nanguard.finite import wording
-from monai_nanguard.finite.detectors import Collapse, FiniteFaults, Spike, Stall
+from monai_nanguard.finite.detectors import Collapse, Detectors, Spike, Stall
 from monai_nanguard.finite.memory import Memory
 from monai_nanguard.finite.meter import Meter, Suspicion
 from monai_nanguard.finite.movement import Movement
 from monai_nanguard.finite.outliers import Outlier
 from monai_nanguard.state.snapshots import Snapshots
 from monai_nanguard.step.result import Outcome, StepResult
-from monai_nanguard.step.watcher import Watcher
+from monai_nanguard.step.watcher import StepContext
 
 _SKIPS_IN_A_ROW = 3  # Without a sample that stands out. A spike that lasts longer is a new level.
 _BLAMED = 10  # Harm that begins within so many steps of a spike is put down to the sample that stood out in it.
@@ -37,7 +37,7 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Trouble:
+class FiniteFault:
     """A finite fault as one rank saw it.
 
     Attributes:
@@ -55,7 +55,7 @@ class Trouble:
     outlier: Outlier | None = None
 
 
-class Follower:
+class FiniteFaultMonitor:
     """Serves one watcher. It changes nothing, and talks to no other rank.
 
     Attributes:
@@ -64,11 +64,11 @@ class Follower:
         has_one_loss: Whether exactly one backward pass made the gradients of the latest update.
     """
 
-    def __init__(self, watcher: Watcher, snapshots: Snapshots) -> None:
+    def __init__(self, watcher: StepContext, snapshots: Snapshots) -> None:
         self.watcher, self._snapshots = watcher, snapshots
         self.acts = watcher.options.finite_faults == "act"
         self.memory, self.movement = Memory(), Movement()
-        self.troubles: list[Trouble] = []
+        self.troubles: list[FiniteFault] = []
         self.weight_norms: list[float] = []
         self.has_one_loss = False
         self._offset: int | None = None
@@ -148,7 +148,7 @@ class Follower:
 
     def start_afresh(self) -> None:
         """The program has loaded other weights, of which the run so far says nothing."""
-        self.memory.detectors = FiniteFaults()
+        self.memory.detectors = Detectors()
         self.go_back(self.note())
 
     def place_of(self, result: StepResult) -> Place:
@@ -156,7 +156,7 @@ class Follower:
         files = tuple(dict.fromkeys(filter(None, names)))[:_FILES_NAMED]
         return Place(result.iteration, result.epoch, result.update_applied, files)
 
-    def observe(self, meter: Meter, result: StepResult, again: Again | None) -> None:
+    def observe(self, meter: Meter, result: StepResult, again: ReplayableStep | None) -> None:
         """Add a step that was not undone. `again` is given if it may be run again."""
         memory, suspicion, traits = self.memory, meter.suspicion, result.traits
         if meter.ranges and not (suspicion and suspicion.outlier and self._is_first_sight(suspicion)):
@@ -234,15 +234,15 @@ class Follower:
             calm = min(calm, self.calm_iteration or calm)
         if is_news or (is_ruinous and self._snapshots.newest):
             words = wording.of_spike(suspicion.spike, outlier, lr)
-            self.troubles.append(Trouble(words, place, calm, is_ruinous, None if outlier else lr, outlier))
+            self.troubles.append(FiniteFault(words, place, calm, is_ruinous, None if outlier else lr, outlier))
 
     def _add_collapse(self, collapse: Collapse, result: StepResult) -> None:
         if self._is_news("collapse") or (self.acts and self._snapshots.newest):
             outlier, place = self.outlier_before(collapse.since), replace(self.place_of(result), files=())
             words, lr = wording.of_collapse(collapse, outlier), None if outlier else collapse.lr
-            self.troubles.append(Trouble(words, place, collapse.calm_step, self.acts, lr, outlier))
+            self.troubles.append(FiniteFault(words, place, collapse.calm_step, self.acts, lr, outlier))
 
-    def _add_stall(self, stall: Stall, meter: Meter, result: StepResult, again: Again | None) -> None:
+    def _add_stall(self, stall: Stall, meter: Meter, result: StepResult, again: ReplayableStep | None) -> None:
         updates, lr = self.memory.detectors.updates, self.memory.lr
         place, calm = Place(result.iteration, result.epoch, result.update_applied, ()), updates.first_large - 1
         is_news = self._is_news("stall")
@@ -250,11 +250,13 @@ class Follower:
             if is_news or (self.acts and self._snapshots.newest):
                 outlier = self.outlier_before(calm + 1)
                 words = wording.of_stall_after_updates(stall, updates.largest, lr, outlier)
-                self.troubles.append(Trouble(words, place, calm, self.acts, None if outlier else lr, outlier))
+                self.troubles.append(FiniteFault(words, place, calm, self.acts, None if outlier else lr, outlier))
         elif is_news:
             may_hide_inf = again and stall.reason in ("zero_gradient", "vanished_gradient")
             overflow = hidden_overflow(result, again) if again and may_hide_inf else None
-            self.troubles.append(Trouble(wording.of_stall(stall, meter.live_weights, overflow), place, stall.since - 1))
+            self.troubles.append(
+                FiniteFault(wording.of_stall(stall, meter.live_weights, overflow), place, stall.since - 1)
+            )
 
     def _check_masks(self, result: StepResult, loss: float) -> None:
         """Where every mask holds 255, none stands out and nothing jumps."""
@@ -262,5 +264,7 @@ class Follower:
             if self.memory.outliers.usual(target.key) == (0, 255) and target.tensor.any():
                 self._has_checked_masks = True
                 if not ((target.tensor != 0) & (target.tensor != 255)).any():
-                    self.troubles.append(Trouble(wording.of_masks_of_255(target.key, loss), self.place_of(result), -1))
+                    self.troubles.append(
+                        FiniteFault(wording.of_masks_of_255(target.key, loss), self.place_of(result), -1)
+                    )
                     return

@@ -9,12 +9,12 @@ from typing import Any
 
 from monai_nanguard.explain.environment import environment
 from monai_nanguard.explain.explainer import with_action
-from monai_nanguard.explain.replay import Again, NoReplay
+from monai_nanguard.explain.replay import NoReplay, ReplayableStep
 from monai_nanguard.finite import wording
 from monai_nanguard.finite.detectors import LARGE_UPDATE, Trend
 from monai_nanguard.finite.memory import Memory
 from monai_nanguard.finite.meter import Meter
-from monai_nanguard.finite.monitor import Follower, Trouble
+from monai_nanguard.finite.monitor import FiniteFault, FiniteFaultMonitor
 from monai_nanguard.finite.outliers import Outlier
 from monai_nanguard.guard import messages, policy
 from monai_nanguard.guard.base import GuardState
@@ -27,7 +27,7 @@ from monai_nanguard.state.checkpoint import checkpoint_of
 from monai_nanguard.state.snapshot import Snapshot
 from monai_nanguard.state.snapshots import Snapshots
 from monai_nanguard.step.result import StepResult
-from monai_nanguard.step.watcher import Watcher
+from monai_nanguard.step.watcher import StepContext
 
 _FILES_SAVED = 3
 _FILES_LISTED = 100
@@ -36,7 +36,7 @@ _JUMPED = 10
 
 
 @dataclass(frozen=True)
-class WayBack:
+class RollbackTarget:
     """One rank's say in a rollback: the last `calm` iteration, a `lr_cap`, and the samples that did the harm."""
 
     calm: int
@@ -48,19 +48,19 @@ class WayBack:
 class _Told:
     """A trouble as a rank tells it to the others."""
 
-    trouble: Trouble
+    trouble: FiniteFault
     incident: Incident
-    way_back: WayBack
+    way_back: RollbackTarget
 
 
 class Answers:
     """Serves one watcher. Every rank calls the same method after the same step."""
 
     def __init__(
-        self, guard: GuardState, recorder: Recorder, stopping: Stopping, watcher: Watcher, snapshots: Snapshots
+        self, guard: GuardState, recorder: Recorder, stopping: Stopping, watcher: StepContext, snapshots: Snapshots
     ) -> None:
         self._guard, self._recorder, self._stopping = guard, recorder, stopping
-        self._follower, self._snapshots, self._watcher = Follower(watcher, snapshots), snapshots, watcher
+        self._follower, self._snapshots, self._watcher = FiniteFaultMonitor(watcher, snapshots), snapshots, watcher
         snapshots.note, snapshots.on_restore = self._follower.note, self._follower.go_back
         self._skipped_files: dict[str, None] = {}
 
@@ -91,7 +91,7 @@ class Answers:
         own, follower = [], self._follower
         if meter.skips and meter.suspicion:
             words = wording.of_spike(meter.suspicion.spike, meter.suspicion.outlier, meter.signals.lr)
-            own.append(Trouble(words, follower.place_of(result), result.iteration - 1))
+            own.append(FiniteFault(words, follower.place_of(result), result.iteration - 1))
         incident = self._gather(own, trend)[0].incident
         follower.count_skip()
         self._recorder.tally.bad_steps += 1
@@ -114,13 +114,13 @@ class Answers:
         return "skipped"
 
     def follow(
-        self, meter: Meter, result: StepResult, again: Again | NoReplay | None, trend: Trend, may_settle: bool
+        self, meter: Meter, result: StepResult, again: ReplayableStep | NoReplay | None, trend: Trend, may_settle: bool
     ) -> tuple[str, Snapshot] | None:
         """Add a step that was not undone. Returns the action and the snapshot, if the run then went back to one."""
         follower, watcher = self._follower, self._watcher
         again = again and watcher.options.may_replay(again, watcher.found.draws_data)
         follower.observe(
-            meter, result, again if follower.acts and isinstance(again, Again) and again.is_whole else None
+            meter, result, again if follower.acts and isinstance(again, ReplayableStep) and again.is_whole else None
         )
         # The other ranks hear of a trouble in the next step's vote, which saves a collective in every step.
         has_news = follower.has_news if watcher.ranks.size == 1 else result.has_news
@@ -144,16 +144,16 @@ class Answers:
         """Whether bad steps are a divergence, though it was too sudden to show as growth. All ranks agree on this."""
         return self._follower.memory.detectors.updates.latest > LARGE_UPDATE
 
-    def way_from_divergence(self, iteration: int) -> WayBack:
+    def way_from_divergence(self, iteration: int) -> RollbackTarget:
         follower = self._follower
         if outlier := follower.outlier_before(iteration, 2 * self._guard.options.max_consecutive):
-            return WayBack(follower.calm_iteration or iteration, None, outlier)
+            return RollbackTarget(follower.calm_iteration or iteration, None, outlier)
         return self._way_back(follower.calm_iteration or iteration, follower.memory.lr)
 
-    def _way_back(self, calm: int, lr: float | None) -> WayBack:
+    def _way_back(self, calm: int, lr: float | None) -> RollbackTarget:
         """After harm at the rate `lr`."""
         snapshot = self._snapshots.before(calm)
-        return WayBack(calm, self._cap(lr, snapshot.note) if lr and snapshot else None)
+        return RollbackTarget(calm, self._cap(lr, snapshot.note) if lr and snapshot else None)
 
     def _cap(self, lr: float, note: dict[str, Any]) -> float | None:
         """For a rate that has risen since the snapshot with this note, or was never right. Any other is only halved."""
@@ -166,13 +166,13 @@ class Answers:
             return gentle
         return memory.detectors.collapses.safe_lr(lr) if lr > _RISEN * (note["lr"] or 0.0) else None
 
-    def go_back(self, ways: Sequence[WayBack], before: policy.Counters) -> Snapshot | None:
+    def go_back(self, ways: Sequence[RollbackTarget], before: policy.Counters) -> Snapshot | None:
         """Restore the state before the harm on any rank, and cap the learning rate."""
         if snapshot := self._snapshots.before(min(way.calm for way in ways)):
             self._restore(snapshot, ways, before)
         return snapshot
 
-    def _restore(self, snapshot: Snapshot, ways: Sequence[WayBack], before: policy.Counters) -> None:
+    def _restore(self, snapshot: Snapshot, ways: Sequence[RollbackTarget], before: policy.Counters) -> None:
         """Where a sample did the harm, the rate stays as it was `before`."""
         self._snapshots.restore_only(snapshot)
         guard, outliers = self._guard, [way.outlier for way in ways if way.outlier]
@@ -183,7 +183,7 @@ class Answers:
         else:
             guard.counters = policy.with_cap(guard.counters, [way.lr_cap for way in ways])
 
-    def _agreed_snapshot(self, ways: Sequence[WayBack]) -> Snapshot | None:
+    def _agreed_snapshot(self, ways: Sequence[RollbackTarget]) -> Snapshot | None:
         snapshot = self._snapshots.before(min(way.calm for way in ways))
         return snapshot if all(self._watcher.ranks.gather(snapshot is not None)) else None
 
@@ -223,7 +223,7 @@ class Answers:
                 snapshot.saved_as = folder.save(name, {**content, **checkpoint_of(self._watcher.model, snapshot)})
         return snapshot.saved_as
 
-    def _gather(self, troubles: list[Trouble], trend: Trend) -> list[_Told]:
+    def _gather(self, troubles: list[FiniteFault], trend: Trend) -> list[_Told]:
         """Every rank's troubles. Those that name a sample come first."""
         own = [
             _Told(one, self._incident(one, trend), replace(self._way_back(one.calm, one.lr), outlier=one.outlier))
@@ -233,7 +233,7 @@ class Answers:
         self._recorder.id = ranks[0][0]
         return sorted((one for _, told in ranks for one in told), key=lambda one: not one.incident.samples)
 
-    def _incident(self, trouble: Trouble, trend: Trend) -> Incident:
+    def _incident(self, trouble: FiniteFault, trend: Trend) -> Incident:
         words, place = trouble.words, trouble.place
         evidence = {
             "time": now(),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from monai_nanguard.explain.explainer import RankReport
 from monai_nanguard.guard import policy
-from monai_nanguard.guard.answers import Answers, WayBack
+from monai_nanguard.guard.answers import Answers, RollbackTarget
 from monai_nanguard.incidents.records import Incident, Tally
 from monai_nanguard.incidents.summary import share
 from monai_nanguard.state.snapshot import Snapshot
@@ -23,7 +23,7 @@ class Gathered:
     stop_request: tuple[str, Incident] | None
     has_snapshot: bool
     newest_is_suspect: bool
-    way_back: WayBack | None
+    way_back: RollbackTarget | None
     explained_by_batch: bool
     pass_length: float | None
 

@@ -11,13 +11,13 @@ from monai_nanguard import torch_compat
 from monai_nanguard.guard.policy import Counters
 from monai_nanguard.incidents.records import Incident
 from monai_nanguard.logs import logger
-from monai_nanguard.state.training_state import ModelState
+from monai_nanguard.state.training_state import TrainingState
 
 HELD = "The program goes on, and this model gets no more updates."
 UPDATE_STAYS = "An update was made before the fault showed. It is finite and stays; the rest of the step was undone."
 
 
-def described(model: ModelState) -> str:
+def described(model: TrainingState) -> str:
     """What is guarded, in a few words."""
     parts, words = model.parts, []
     for network in parts.networks:
@@ -36,7 +36,7 @@ def _class_of(network: Any) -> str:
     return str(getattr(network, "original_name", type(network).__name__))
 
 
-def announce(model: ModelState, policy: str, ranks: int) -> None:
+def announce(model: TrainingState, policy: str, ranks: int) -> None:
     """Log what is guarded, and warn of what could not be found."""
     parts = model.parts
     if words := described(model):

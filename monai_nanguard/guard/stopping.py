@@ -20,32 +20,32 @@ from monai_nanguard.ranks.votes import own_rank
 from monai_nanguard.state.checkpoint import checkpoint_of
 from monai_nanguard.state.snapshot import Snapshot
 from monai_nanguard.state.snapshots import Snapshots
-from monai_nanguard.state.training_state import ModelState
+from monai_nanguard.state.training_state import TrainingState
 from monai_nanguard.step.checks import is_usable
 from monai_nanguard.step.exceptions import in_short
-from monai_nanguard.step.watcher import Watcher
+from monai_nanguard.step.watcher import StepContext
 
 _numbers = itertools.count()
 _identities: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
 
-def identity_of(model: ModelState) -> int:
+def identity_of(model: TrainingState) -> int:
     """A number that stays with a network through all its runs, and that no later network gets."""
     owner = _owner(model)
     return -1 if owner is None else _identities.setdefault(owner, next(_numbers))
 
 
-def forget_identity(model: ModelState) -> None:
+def forget_identity(model: TrainingState) -> None:
     """The program has begun another model in the same network."""
     if (owner := _owner(model)) is not None:
         _identities.pop(owner, None)
 
 
-def _owner(model: ModelState) -> Any:
+def _owner(model: TrainingState) -> Any:
     return next((one for one in (*model.trained, *model.parts.optimizers) if type(one).__hash__ is not None), None)
 
 
-def fingerprint_of(model: ModelState) -> object:
+def fingerprint_of(model: TrainingState) -> object:
     """It changes when the program loads weights, sets another rate or makes another optimizer."""
     optimizers = list(map(id, model.parts.optimizers))
     return identity_of(model), optimizers, torch_compat.versions_of(model.weights), model.learning_rates()
@@ -69,7 +69,7 @@ class Stopping:
         self.is_repeat = False
         self.error: TrainingStopped | None = None
         self.is_finite, self.is_alone, self.is_held = True, False, False
-        self.watcher: Watcher | None = None
+        self.watcher: StepContext | None = None
         self.snapshots: Snapshots | None = None
 
     @property

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from monai_nanguard.errors import TrainingStopped
 from monai_nanguard.explain.explainer import Context, Explainer, RankReport, rank_at_fault, with_action
-from monai_nanguard.explain.replay import Again, NoReplay
+from monai_nanguard.explain.replay import NoReplay, ReplayableStep
 from monai_nanguard.finite.detectors import Trend
 from monai_nanguard.finite.memory import Memory
 from monai_nanguard.guard import messages, policy
@@ -23,14 +23,14 @@ from monai_nanguard.incidents.records import Incident
 from monai_nanguard.incidents.summary import count_traits
 from monai_nanguard.logs import logger
 from monai_nanguard.ranks.votes import Votes, own_rank, world_size
-from monai_nanguard.state.discovery import Found
+from monai_nanguard.state.discovery import DiscoveredObjects
 from monai_nanguard.state.loaded_weights import LoadedWeights
 from monai_nanguard.state.snapshots import Snapshots
 from monai_nanguard.step.checks import is_usable
 from monai_nanguard.step.exceptions import in_short
 from monai_nanguard.step.result import Outcome, StepResult, Update
-from monai_nanguard.step.step import Extras, Step, StepWatch
-from monai_nanguard.step.watcher import Watcher
+from monai_nanguard.step.step import Step, StepInfo, StepRequests
+from monai_nanguard.step.watcher import StepContext
 from monai_nanguard.tensors.fused import device_is_lost
 
 _ALL_MEASURED = 256
@@ -39,7 +39,7 @@ _SEARCH_EVERY = 10
 _SHORTEST_FOLD = 20
 
 
-class Run:
+class TrainingRun:
     """One run of a trainer. It is made when the run starts, and meets the networks at the first step.
 
     Args:
@@ -52,14 +52,14 @@ class Run:
         void_validation: The incident of the latest void validation.
     """
 
-    def __init__(self, guard: GuardState, search: Callable[[], Found], is_plain_loop: bool = False) -> None:
+    def __init__(self, guard: GuardState, search: Callable[[], DiscoveredObjects], is_plain_loop: bool = False) -> None:
         self.guard, self._search = guard, search
         if not guard.resumed:
             guard.counters = policy.Counters()
         guard.stopped, guard.last_step_ok = False, True
         self.recorder = Recorder(guard.log.folder, own_rank())
-        self.watcher: Watcher | None = None
-        self.watch: StepWatch | None = None
+        self.watcher: StepContext | None = None
+        self.watch: Step | None = None
         self.action: str | None = None
         self._stopping = Stopping(guard, self.recorder, is_plain_loop)
         self._signals = SignalHandlers()
@@ -106,13 +106,13 @@ class Run:
         """Whether it is known that no other rank trains the same networks."""
         return self.watcher is not None and self.watcher.ranks.size == 1
 
-    def prepare(self) -> Watcher:
+    def prepare(self) -> StepContext:
         """Meet the networks. This waits for the first step, since a run may start by loading weights."""
         if self.watcher is None or self.watcher.is_outdated:
             if self.watcher:
                 self.watcher.close()
                 self._trend = Trend()
-            self.watcher = Watcher(self.guard.options, self._search, is_training=True)
+            self.watcher = StepContext(self.guard.options, self._search, is_training=True)
             self._snapshots = Snapshots(self.guard.options, self.watcher.model, self.watcher.copies)
             self._loaded = LoadedWeights(self.watcher.model)
             self._stopping.watcher, self._stopping.snapshots = self.watcher, self._snapshots
@@ -132,7 +132,7 @@ class Run:
         self._announced, self._announced_for = words, watcher.model.all_weights
 
     @contextmanager
-    def step(self, step: Step, again: Again | NoReplay) -> Iterator[StepWatch]:
+    def step(self, step: StepInfo, again: ReplayableStep | NoReplay) -> Iterator[Step]:
         """Guard the code inside as one step. Afterwards `action` says what was done about it."""
         self.announce()
         try:
@@ -146,7 +146,7 @@ class Run:
             self.recover(step, error)
             raise
 
-    def begin_step(self, step: Step) -> StepWatch:
+    def begin_step(self, step: StepInfo) -> Step:
         self.clean_up_after_bad_step()
         watcher = self.prepare()
         watcher.model.refresh()
@@ -164,7 +164,7 @@ class Run:
             )
         self._explainer.before_step(watcher.model.parts)
         number = self.recorder.tally.steps + 1
-        extras = Extras(
+        extras = StepRequests(
             lr_factor=self.guard.counters.lr_factor,
             check_moments=self._snapshots.is_due or not self._has_reached_optimizer,
             # The rate of blank inputs among good steps needs only a sample. One in 16 would fall in step with epochs.
@@ -172,7 +172,7 @@ class Run:
             lr_cap=self.guard.counters.lr_cap,
             meter=meter,
         )
-        watch = StepWatch(watcher, step, extras)
+        watch = Step(watcher, step, extras)
         watch.must_veto = self._stop_request is not None or self.is_held
         self._signals.install(self._make_finite)
         return watch
@@ -208,14 +208,14 @@ class Run:
         """What began as a step has turned out to be none."""
         self._signals.remove()
 
-    def end_step(self, watch: StepWatch, again: Again | NoReplay) -> None:
+    def end_step(self, watch: Step, again: ReplayableStep | NoReplay) -> None:
         self._signals.waits = True  # A replay or a rollback leaves the state half changed for a moment.
         try:
             self._end_step(watch, again)
         finally:
             self._signals.remove()
 
-    def _end_step(self, watch: StepWatch, again: Again | NoReplay) -> None:
+    def _end_step(self, watch: Step, again: ReplayableStep | NoReplay) -> None:
         result = watch.result
         if watch.outputs.other_bad_losses and not result.is_bad and not self._warned_of_second_loss:
             self._warned_of_second_loss = True
@@ -235,7 +235,7 @@ class Run:
                 result = replace(result, updates=(*self._earlier[1], *result.updates))
         self.action = self.act(result, again, watch)
 
-    def act(self, result: StepResult, again: Again | NoReplay, watch: StepWatch | None = None) -> str | None:
+    def act(self, result: StepResult, again: ReplayableStep | NoReplay, watch: Step | None = None) -> str | None:
         """Count a step, and answer a bad one by the policy. Returns the action, or `None` for a good step."""
         assert self.watcher is not None
         norms = result.measures.weight_norms
@@ -247,7 +247,7 @@ class Run:
         self._loaded.note(None if action else norms)
         return action
 
-    def _answer(self, result: StepResult, again: Again | NoReplay, watch: StepWatch | None) -> str | None:
+    def _answer(self, result: StepResult, again: ReplayableStep | NoReplay, watch: Step | None) -> str | None:
         tally, measures = self.recorder.tally, result.measures
         tally.steps, tally.died_of = tally.steps + 1, None
         self.guard.last_step_ok, self._needs_cleaning = not result.is_bad, result.is_bad
@@ -276,7 +276,7 @@ class Run:
         self._keep_snapshots(result)
         return None
 
-    def _after_good_step(self, result: StepResult, again: Again | NoReplay) -> None:
+    def _after_good_step(self, result: StepResult, again: ReplayableStep | NoReplay) -> None:
         guard, tally, measures = self.guard, self.recorder.tally, result.measures
         overflowed = result.has(Outcome.OVERFLOW)
         if result.fault:
@@ -311,7 +311,7 @@ class Run:
         if tally.steps == _PATIENCE and has_optimizers and not self._has_reached_optimizer:
             messages.warn_of_idle_optimizers(_PATIENCE)
 
-    def _after_bad_step(self, result: StepResult, again: Again | NoReplay) -> str:
+    def _after_bad_step(self, result: StepResult, again: ReplayableStep | NoReplay) -> str:
         assert self.watcher is not None
         guard, tally = self.guard, self.recorder.tally
         put_back = self._snapshots.restore_non_finite_extras()
@@ -351,12 +351,12 @@ class Run:
     def context(self, step: int, trend: Trend) -> Context:
         return Context(self.recorder.id, step, trend, own_rank(), world_size(), self.guard.counters.lr_factor)
 
-    def _report(self, result: StepResult, again: Again | NoReplay) -> RankReport:
+    def _report(self, result: StepResult, again: ReplayableStep | NoReplay) -> RankReport:
         assert self.watcher is not None
         again = self.guard.options.may_replay(again, self.watcher.found.draws_data)
         return self._explainer.explain(result, again, self.context(self.recorder.tally.steps, self._trend))
 
-    def _gather(self, result: StepResult, again: Again | NoReplay) -> list[Gathered]:
+    def _gather(self, result: StepResult, again: ReplayableStep | NoReplay) -> list[Gathered]:
         assert self.watcher is not None
         assert result.fault is not None
         snapshots, report = self._snapshots, self._report(result, again)
@@ -381,7 +381,7 @@ class Run:
         count_traits(self.recorder.tally, "bad", traits)
         return incident
 
-    def recover(self, step: Step, error: BaseException) -> None:
+    def recover(self, step: StepInfo, error: BaseException) -> None:
         """Leave a finite state behind an exception that ends the step, since a handler may save a checkpoint."""
         self._signals.remove()
         if self.watcher is None or self.stop:
@@ -396,13 +396,13 @@ class Run:
             if self._snapshots.newest and not is_usable(self.watcher.model):
                 self._snapshots.restore()
 
-    def _after_lost_device(self, step: Step, error: BaseException) -> None:
+    def _after_lost_device(self, step: StepInfo, error: BaseException) -> None:
         assert self.watcher is not None
         result = self.watcher.result_without_device(step.batch, step.iteration, step.epoch, in_short(error))
         self.stop_after(result, NoReplay.DEVICE_LOST, "the device takes no more work", is_lost=True)
 
     def stop_after(
-        self, result: StepResult, again: Again | NoReplay, reason: str, is_lost: bool = False, advice: str = ""
+        self, result: StepResult, again: ReplayableStep | NoReplay, reason: str, is_lost: bool = False, advice: str = ""
     ) -> None:
         """Stop on a bad step whose exception goes on to end the program. No other rank is asked."""
         self.recorder.tally.steps += 1

@@ -10,7 +10,7 @@ from ignite.engine import Engine, Events
 from monai_nanguard.data.loading import PartlyLoaded
 from monai_nanguard.evaluation.predictions import EndStep
 from monai_nanguard.evaluation.run import Attempt
-from monai_nanguard.evaluation.series import EXCLUDED_KEY, Setting, Validations
+from monai_nanguard.evaluation.series import EXCLUDED_KEY, EvaluationSeries, Setting
 from monai_nanguard.handlers import engine_internals as internals
 from monai_nanguard.handlers.best_model import fire_without_bad_scores
 from monai_nanguard.handlers.events import NanGuardEvents
@@ -18,7 +18,7 @@ from monai_nanguard.handlers.roles import cleans_up
 from monai_nanguard.handlers.trainer_run import TrainerRun
 from monai_nanguard.handlers.voiding import Abandon, VoidMetrics
 from monai_nanguard.patching import Undo, run_all
-from monai_nanguard.state.discovery import Found
+from monai_nanguard.state.discovery import DiscoveredObjects
 
 _ENDINGS = (Events.TERMINATE, Events.COMPLETED)
 
@@ -29,8 +29,8 @@ class EvaluatorRun:
     def __init__(
         self,
         engine: Engine,
-        validations: Validations,
-        search: Callable[[], Found],
+        validations: EvaluationSeries,
+        search: Callable[[], DiscoveredObjects],
         setting: Setting,
         trainer: TrainerRun | None,
     ) -> None:

@@ -12,17 +12,17 @@ from ignite.engine import Engine, Events
 
 from monai_nanguard.errors import TrainingStopped
 from monai_nanguard.evaluation.run import Attempt
-from monai_nanguard.evaluation.series import Setting, Validations, note_death
-from monai_nanguard.explain.replay import Again, NoReplay
+from monai_nanguard.evaluation.series import EvaluationSeries, Setting, note_death
+from monai_nanguard.explain.replay import NoReplay, ReplayableStep
 from monai_nanguard.guard.base import GuardState
-from monai_nanguard.guard.training_run import Run
+from monai_nanguard.guard.training_run import TrainingRun
 from monai_nanguard.handlers import engine_internals as internals
 from monai_nanguard.handlers import roles
 from monai_nanguard.handlers.evaluator_run import EvaluatorRun
 from monai_nanguard.handlers.events import NanGuardEvents
 from monai_nanguard.handlers.trainer_run import TrainerRun
 from monai_nanguard.handlers.voiding import calling_trainer
-from monai_nanguard.step.step import Step, length_of
+from monai_nanguard.step.step import StepInfo, length_of
 from monai_nanguard.tensors.nests import shallow_copy
 
 _LAST_CHANCE = ("FORWARD_COMPLETED", "MODEL_COMPLETED")
@@ -50,7 +50,7 @@ class GuardedEngine:
         internals.check_contract()
         self._function = internals.step_function(engine)
         self._run: TrainerRun | EvaluatorRun | None = None
-        self._validations: Validations | None = None
+        self._validations: EvaluationSeries | None = None
         self._sees_run = self._in_step = self._muted = False
         self._stale_output: Any = None
         if not internals.is_registered(engine, NanGuardEvents.STOPPED):
@@ -108,9 +108,9 @@ class GuardedEngine:
             self.has_trained = True
             guard.resumed |= trainer is not None and trainer.guarded.guard is guard  # That run is not over.
             search = partial(roles.search_with_handlers, engine, self._function)
-            self._run = TrainerRun(engine, Run(guard, search), (*guard.options.networks, *found.networks))
+            self._run = TrainerRun(engine, TrainingRun(guard, search), (*guard.options.networks, *found.networks))
             return self._run
-        self._validations = self._validations or Validations(guard)
+        self._validations = self._validations or EvaluationSeries(guard)
         kind = getattr(self._function, "__qualname__", type(self._function).__name__)
         name = f"{kind}/{trainer.engine.state.iteration if trainer else ''}"
         setting = Setting(name, trainer.guarded if trainer else None, role == "inference", roles.looks_sharded(engine))
@@ -125,9 +125,9 @@ class GuardedEngine:
         if self.is_removed:
             self.release()
             return self._function(engine, batch)
-        return self._judge(partial(self._function, engine), Again(self._again, self._peek), batch)
+        return self._judge(partial(self._function, engine), ReplayableStep(self._again, self._peek), batch)
 
-    def _judge(self, call: Callable[[Any], Any], again: Again | NoReplay, batch: Any) -> Any:
+    def _judge(self, call: Callable[[Any], Any], again: ReplayableStep | NoReplay, batch: Any) -> Any:
         run = self._run or self._begin()
         self._stale_output, self._in_step = self._engine.state.output, True
         try:
@@ -145,9 +145,9 @@ class GuardedEngine:
         finally:
             self._stale_output, self._in_step = None, False
 
-    def _step(self, batch: Any, ends_window: Callable[[], bool | None] = lambda: None) -> Step:
+    def _step(self, batch: Any, ends_window: Callable[[], bool | None] = lambda: None) -> StepInfo:
         state = self._engine.state
-        return Step(
+        return StepInfo(
             shallow_copy(batch),
             state.iteration,
             state.epoch,
@@ -162,7 +162,7 @@ class GuardedEngine:
         length = length_of(state.dataloader)
         return length if length < math.inf else state.epoch_length or length
 
-    def _train(self, run: TrainerRun, call: Callable[[Any], Any], again: Again | NoReplay, batch: Any) -> Any:
+    def _train(self, run: TrainerRun, call: Callable[[Any], Any], again: ReplayableStep | NoReplay, batch: Any) -> Any:
         step, output = self._step(batch, run.ends_window), None
         try:
             with run.step(step, again) as watch:
@@ -174,7 +174,7 @@ class GuardedEngine:
             raise
 
     def _evaluate(
-        self, run: EvaluatorRun, call: Callable[[Any], Any], again: Again | NoReplay, batch: Any
+        self, run: EvaluatorRun, call: Callable[[Any], Any], again: ReplayableStep | NoReplay, batch: Any
     ) -> tuple[Any, Attempt]:
         may_train = self._may_become_trainer()
         output, attempt = run.evaluation.watch(self._step(batch), partial(call, batch), self._checked, again, may_train)

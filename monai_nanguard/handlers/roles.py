@@ -18,7 +18,7 @@ from torch.utils.data import Dataset, DistributedSampler
 from monai_nanguard.guard.base import Guard
 from monai_nanguard.handlers import engine_internals as internals
 from monai_nanguard.options import Options
-from monai_nanguard.state.discovery import Found, discover
+from monai_nanguard.state.discovery import DiscoveredObjects, discover
 from monai_nanguard.unsupported import refuse
 
 ROLES = ("trainer", "evaluator", "inference")
@@ -35,7 +35,7 @@ def is_monai(engine: Engine, kind: str = "Workflow") -> bool:
     return engines is not None and isinstance(engine, getattr(engines, kind))
 
 
-def search(engine: Engine, function: Callable[..., Any]) -> Found:
+def search(engine: Engine, function: Callable[..., Any]) -> DiscoveredObjects:
     """What the engine's step works with. MONAI sets these attributes only after it has attached the handlers."""
     if "supervised_training_step_apex" in getattr(function, "__qualname__", ""):
         refuse("apex", 'amp_mode="apex"')
@@ -44,10 +44,10 @@ def search(engine: Engine, function: Callable[..., Any]) -> Found:
     return discover(function, among, opaque=(Engine, Guard))
 
 
-def search_with_handlers(engine: Engine, function: Callable[..., Any]) -> Found:
+def search_with_handlers(engine: Engine, function: Callable[..., Any]) -> DiscoveredObjects:
     """`search` for a trainer, whose handlers may keep a moving average of the network."""
     handlers = [(handler.unfiltered, *handler.args) for handler in internals.all_handlers(engine)]
-    beside = Found.merged(discover(handler, opaque=(Engine, Guard)) for handler in handlers)
+    beside = DiscoveredObjects.merged(discover(handler, opaque=(Engine, Guard)) for handler in handlers)
     return search(engine, function).look_beside(beside)
 
 
@@ -55,7 +55,9 @@ def _is_plumbing(name: str, value: Any) -> bool:
     return name.startswith("_") and not hasattr(value, "state_dict")
 
 
-def guess_role(engine: Engine, found: Found, options: Options, outer_optimizers: Sequence[Any] | None) -> str:
+def guess_role(
+    engine: Engine, found: DiscoveredObjects, options: Options, outer_optimizers: Sequence[Any] | None
+) -> str:
     """The role that the step's code suggests. `outer_optimizers` are those of the trainer that runs this engine.
 
     An engine that is taken for an evaluator still becomes a trainer when its step reaches an optimizer.
@@ -76,7 +78,7 @@ def guess_role(engine: Engine, found: Found, options: Options, outer_optimizers:
     return "trainer" if trains else "evaluator"
 
 
-def _has_optimizer(engine: Engine, found: Found, options: Options) -> bool:
+def _has_optimizer(engine: Engine, found: DiscoveredObjects, options: Options) -> bool:
     """Whether there is one, in the step's code or in a handler that steps it."""
     handlers = [handler.unfiltered for handler in internals.handlers(engine, Events.ITERATION_COMPLETED)]
     in_handlers = discover(handlers, opaque=(Engine, Guard)).optimizers

@@ -10,15 +10,15 @@ from ignite.engine import Engine, Events
 from torch import nn
 
 from monai_nanguard.evaluation.series import note_death
-from monai_nanguard.explain.replay import Again, NoReplay
-from monai_nanguard.guard.training_run import Run
+from monai_nanguard.explain.replay import NoReplay, ReplayableStep
+from monai_nanguard.guard.training_run import TrainingRun
 from monai_nanguard.handlers import engine_internals as internals
 from monai_nanguard.handlers.events import NanGuardEvents
 from monai_nanguard.handlers.roles import cleans_up
 from monai_nanguard.handlers.voiding import Abandon, calling_trainer
 from monai_nanguard.logs import logger
 from monai_nanguard.step.result import StepResult
-from monai_nanguard.step.step import Step, StepWatch
+from monai_nanguard.step.step import Step, StepInfo
 from monai_nanguard.tensors.nests import without_large_device_tensors
 
 _EVENTS = {
@@ -32,7 +32,7 @@ _ENDINGS = (Events.TERMINATE, Events.COMPLETED)
 class TrainerRun:
     """One run of a trainer."""
 
-    def __init__(self, engine: Engine, training: Run, networks: Iterable[nn.Module]) -> None:
+    def __init__(self, engine: Engine, training: TrainingRun, networks: Iterable[nn.Module]) -> None:
         self.engine, self.guarded = engine, training
         self._modules = [module for network in networks for module in network.modules()]
         self.raises = False  # Set where the guard of an evaluator asks for it.
@@ -49,10 +49,10 @@ class TrainerRun:
     def ends_window(self) -> bool | None:
         return self.guarded.watcher.found.ends_window() if self.guarded.watcher else None
 
-    def step(self, step: Step, again: Again | NoReplay) -> AbstractContextManager[StepWatch]:
+    def step(self, step: StepInfo, again: ReplayableStep | NoReplay) -> AbstractContextManager[Step]:
         return self.guarded.step(step, again)
 
-    def act(self, result: StepResult, again: Again | NoReplay) -> None:
+    def act(self, result: StepResult, again: ReplayableStep | NoReplay) -> None:
         """Answer a step that was watched while the engine was still taken for an evaluator."""
         self.guarded.announce()
         self.guarded.action = self.guarded.act(result, again)
@@ -62,7 +62,7 @@ class TrainerRun:
         self._action = self.guarded.action
         return self._last_good[1] if self._action else output
 
-    def recover(self, step: Step, error: BaseException) -> None:
+    def recover(self, step: StepInfo, error: BaseException) -> None:
         """Ctrl-C may have come between two parts of the guard's own work."""
         if not isinstance(error, Exception):
             self.guarded.recover(step, error)

@@ -14,18 +14,18 @@ from torch import nn
 
 from monai_nanguard.batches.batch import Batch
 from monai_nanguard.errors import ArgumentTypeError, BadVolumeError
-from monai_nanguard.evaluation.predictions import Plan, PredictionCheck, active_check, kinds_in_input
+from monai_nanguard.evaluation.predictions import CheckPlan, PredictionCheck, active_check, kinds_in_input
 from monai_nanguard.explain.explainer import Context, Explainer
 from monai_nanguard.explain.precision import widened
-from monai_nanguard.explain.replay import Again, NoReplay
+from monai_nanguard.explain.replay import NoReplay, ReplayableStep
 from monai_nanguard.finite.detectors import Trend
 from monai_nanguard.guard.base import Guard
 from monai_nanguard.incidents.recorder import IncidentLog
 from monai_nanguard.incidents.records import some
 from monai_nanguard.logs import logger, printable
 from monai_nanguard.state.discovery import discover
-from monai_nanguard.step.step import Extras, Step, StepWatch
-from monai_nanguard.step.watcher import Watcher
+from monai_nanguard.step.step import Step, StepInfo, StepRequests
+from monai_nanguard.step.watcher import StepContext
 from monai_nanguard.tensors.fused import HALF
 from monai_nanguard.torch_compat import open_autocasts
 
@@ -84,7 +84,7 @@ class GuardedInferer(Inferer):
         if torch.compiler.is_compiling() or (outer and outer.plan.replayed_calls is not None):
             return infer(inputs, network)  # A guard's replay wants to see the bad values.
         batch = Batch({"image": inputs})
-        plan = Plan((network,) if isinstance(network, nn.Module) else (), bad_input=kinds_in_input(batch))
+        plan = CheckPlan((network,) if isinstance(network, nn.Module) else (), bad_input=kinds_in_input(batch))
         result, check = self._checked(infer, inputs, network, plan)
         if not check.is_bad():
             return result
@@ -101,9 +101,11 @@ class GuardedInferer(Inferer):
             outer.take_over(check)
         # An evaluator's guard replays the step itself, and so does a trainer's.
         replays = outer is None and not (torch.is_grad_enabled() and getattr(network, "training", False))
-        raise _error(batch, network, check, Again(lambda again: infer(again["image"], network)) if replays else None)
+        raise _error(
+            batch, network, check, ReplayableStep(lambda again: infer(again["image"], network)) if replays else None
+        )
 
-    def _checked(self, infer: _Infer, inputs: Any, network: Any, plan: Plan) -> tuple[Any, PredictionCheck]:
+    def _checked(self, infer: _Infer, inputs: Any, network: Any, plan: CheckPlan) -> tuple[Any, PredictionCheck]:
         check = PredictionCheck(plan)
         stand_in = check.around(network) if type(self.inferer) in _ONLY_CALL else None
         with check.watching(every_call=stand_in is None):
@@ -136,10 +138,10 @@ def _files(names: list[str | None]) -> str:
     return printable(some(list(dict.fromkeys(filter(None, names)))) or "The input")
 
 
-def _error(batch: Batch, network: Any, check: PredictionCheck, again: Again | None) -> BadVolumeError:
+def _error(batch: Batch, network: Any, check: PredictionCheck, again: ReplayableStep | None) -> BadVolumeError:
     """Find the cause as a guard does, from a step that has the symptoms and does nothing."""
-    watcher = Watcher(Guard()._state.options, partial(discover, network), is_training=False)
-    watch = StepWatch(watcher, Step(batch.nest, 1), Extras())
+    watcher = StepContext(Guard()._state.options, partial(discover, network), is_training=False)
+    watch = Step(watcher, StepInfo(batch.nest, 1), StepRequests())
     with watch.watching():
         watch.must_veto = True
     assert watch.result.fault is not None

@@ -13,16 +13,16 @@ import torch
 from torch import Tensor
 
 from monai_nanguard.errors import TrainingStopped
-from monai_nanguard.evaluation.run import Attempt, Evaluation
-from monai_nanguard.evaluation.series import EXCLUDED_KEY, Setting, Validations
-from monai_nanguard.explain.replay import Again, NoReplay
+from monai_nanguard.evaluation.run import Attempt, EvaluationRun
+from monai_nanguard.evaluation.series import EXCLUDED_KEY, EvaluationSeries, Setting
+from monai_nanguard.explain.replay import NoReplay, ReplayableStep
 from monai_nanguard.guard.base import Guard, GuardState
-from monai_nanguard.guard.training_run import Run
+from monai_nanguard.guard.training_run import TrainingRun
 from monai_nanguard.lightning import accumulators, internals
 from monai_nanguard.lightning.fit import ignore, muted
 from monai_nanguard.patching import Undo, run_all, set_until, undoing
-from monai_nanguard.state.discovery import Found, discover
-from monai_nanguard.step.step import Step
+from monai_nanguard.state.discovery import DiscoveredObjects, discover
+from monai_nanguard.step.step import StepInfo
 from monai_nanguard.tensors.nests import shallow_copy
 
 # A step also returns and logs scores, and parts of a loss, which are NaN in healthy runs.
@@ -48,8 +48,8 @@ class GuardedLoop:
         self._trainer, self._loop, self._guard = trainer, loop, guard
         self._module = trainer.lightning_module
         self._torchmetrics: list[Any] = []
-        self._validations = Validations(guard)
-        self.training: Run | None = None
+        self._validations = EvaluationSeries(guard)
+        self.training: TrainingRun | None = None
         self.to_raise: TrainingStopped | None = None
         self._metric_names: set[str] = set()
         self._patches: list[Undo] = []
@@ -88,7 +88,7 @@ class GuardedLoop:
             self._validations.guard_loader(undo, loader)
         open_loaders()
 
-    def _found(self) -> Found:
+    def _found(self) -> DiscoveredObjects:
         found = discover(getattr(self._module, self._loop.step_name), opaque=(Guard, type(self._trainer)))
         found.networks = [self._trainer.strategy.model]
         return found
@@ -99,8 +99,8 @@ class GuardedLoop:
         count_one_batch, good_steps = self._loop.count_one_batch(), evaluation.findings.good_steps
 
         def try_batch(part: Any, positions: Sequence[int]) -> Attempt:
-            step = Step(None if iterator else shallow_copy(part), index + 1, self._trainer.current_epoch)
-            call = _Call(self._loop, self._trainer, evaluation, step, loader_index, positions)
+            step = StepInfo(None if iterator else shallow_copy(part), index + 1, self._trainer.current_epoch)
+            call = _StepCall(self._loop, self._trainer, evaluation, step, loader_index, positions)
             return call.through(partial(run, part, index, loader_index, iterator), self._torchmetrics, bool(iterator))
 
         evaluation.run_batch(batch, try_batch, index + 1, self._trainer.current_epoch)
@@ -178,15 +178,15 @@ class GuardedLoop:
                 set_until(undo, config, "frequency", _NEVER)
 
 
-class _Call:
+class _StepCall:
     """One call of the module's step. It is watched inside the strategy's wrappers, which must run to their end."""
 
     def __init__(
         self,
         loop: internals.Loop,
         trainer: Any,
-        evaluation: Evaluation,
-        step: Step,
+        evaluation: EvaluationRun,
+        step: StepInfo,
         loader_index: int,
         positions: Sequence[int],
     ) -> None:
@@ -218,7 +218,7 @@ class _Call:
     def _watched(self, step: Callable[..., Any], metrics: list[Any], draws_data: bool, *args: Any) -> Any:
         evaluation = self._evaluation
         undo = self._keep(metrics) if evaluation.leaves_out else []
-        again = NoReplay.DRAWS_DATA if draws_data else Again(partial(self._again, step, args[1:], metrics))
+        again = NoReplay.DRAWS_DATA if draws_data else ReplayableStep(partial(self._again, step, args[1:], metrics))
         output, self._attempt = evaluation.watch(self._step, partial(step, *args), self._checked, again)
         if self._attempt.result.is_bad and evaluation.can_leave_out(self._attempt):
             run_all(undo)

@@ -8,13 +8,13 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from monai_nanguard.explain.replay import Again, NoReplay
+from monai_nanguard.explain.replay import NoReplay, ReplayableStep
 from monai_nanguard.guard.base import Guard, GuardState
-from monai_nanguard.guard.training_run import Run
+from monai_nanguard.guard.training_run import TrainingRun
 from monai_nanguard.lightning import accumulators, internals
 from monai_nanguard.patching import Undo, patched, run_all, set_until, undoing
-from monai_nanguard.state.discovery import Found, discover
-from monai_nanguard.step.step import Step
+from monai_nanguard.state.discovery import DiscoveredObjects, discover
+from monai_nanguard.step.step import StepInfo
 from monai_nanguard.tensors.nests import shallow_copy, without_large_device_tensors
 
 
@@ -23,7 +23,7 @@ class Fit:
 
     def __init__(self, trainer: Any, module: Any, guard: GuardState) -> None:
         self._trainer, self._module = trainer, module
-        self.training = Run(guard, self._found)
+        self.training = TrainingRun(guard, self._found)
         self._metrics = accumulators.torchmetrics_of(module)
         self._last_good: Any = {}
         self._has_been_good = False
@@ -32,7 +32,7 @@ class Fit:
         self._undo: list[Undo] = []
         internals.wrap_training_step(self._undo, trainer, self._step)
 
-    def _found(self) -> Found:
+    def _found(self) -> DiscoveredObjects:
         found = discover(self._module.training_step, opaque=(Guard, type(self._trainer)))
         scaler = getattr(self._trainer.precision_plugin, "scaler", None)
         found.networks, found.optimizers = [self._module], list(self._trainer.optimizers)
@@ -43,14 +43,14 @@ class Fit:
     def _step(self, call: Callable[[], Any], arguments: Mapping[str, Any]) -> Any:
         trainer, training = self._trainer, self.training
         first, (batch, *rest) = next(iter(arguments)), arguments.values()
-        again: Again | NoReplay = Again(partial(self._again, rest))
+        again: ReplayableStep | NoReplay = ReplayableStep(partial(self._again, rest))
         if first == "any":
             again = NoReplay.DRAWS_DATA
         elif not self._module.automatic_optimization and trainer.world_size > 1:
             again = NoReplay.TALKS_TO_RANKS
         take_back = [internals.keep_logs(internals.training_logs(trainer)), *accumulators.keep_metrics(self._metrics)]
         self._iteration, epoch = internals.iteration(trainer), trainer.current_epoch
-        step = Step(
+        step = StepInfo(
             shallow_copy(batch),
             self._iteration,
             epoch,

@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from monai_nanguard import torch_compat
-from monai_nanguard.explain.replay import Again
+from monai_nanguard.explain.replay import ReplayableStep
 from monai_nanguard.incidents.records import Incident
 from monai_nanguard.loops.models import Model
 from monai_nanguard.loops.recording import Recording
@@ -22,9 +22,9 @@ class Arithmetic:
 
     def __init__(self) -> None:
         self._steps_left = 0
-        self._mode: _Recorder | None = None
+        self._mode: _RecordingMode | None = None
 
-    def after_incident(self, incident: Incident | None, again: Again) -> None:
+    def after_incident(self, incident: Incident | None, again: ReplayableStep) -> None:
         is_unexplained = incident is not None and incident.cause == "unknown" and not again.is_whole
         self._steps_left = _STEPS_TRACED if is_unexplained else 0
 
@@ -36,7 +36,7 @@ class Arithmetic:
         if self._steps_left and not self._mode and model and not model.hides_forward:
             networks = model.run.prepare().model.parts.networks
             if not any(torch_compat.is_compiled(module) for network in networks for module in network.modules()):
-                self._mode = _Recorder(recording).__enter__()
+                self._mode = _RecordingMode(recording).__enter__()
 
     def stop(self) -> None:
         mode, self._mode = self._mode, None
@@ -44,7 +44,7 @@ class Arithmetic:
             torch_compat.remove_function_mode(mode)
 
 
-class _Recorder(TorchFunctionMode):
+class _RecordingMode(TorchFunctionMode):
     """Adds to a recording the torch functions that the loop itself calls. It changes no result.
 
     Args:

@@ -1,4 +1,4 @@
-"""The hooks through which a `Loop` hears of a program's calls. None of them is on a module, so none is pickled."""
+"""The hooks through which a `StepFinder` hears of a program's calls. None of them is on a module, so none is pickled."""
 
 from __future__ import annotations
 
@@ -12,16 +12,16 @@ from torch.optim import Optimizer
 
 from monai_nanguard import hooks, torch_compat
 from monai_nanguard.hooks import hookable
-from monai_nanguard.loops.step_finder import Loop
+from monai_nanguard.loops.step_finder import StepFinder
 from monai_nanguard.patching import Undo
 from monai_nanguard.step.accumulation import FIRST_STEPS
 from monai_nanguard.step.exceptions import always_passes
 
 
-class LoopHooks:
+class LoopListener:
     """Tells a loop of the calls of modules, `backward`, optimizers and scalers."""
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: StepFinder) -> None:
         self.loop = loop
         self._scaled: list[Any] = []
 

@@ -13,10 +13,10 @@ from torch.optim import Optimizer
 from monai_nanguard import torch_compat
 from monai_nanguard.guard.base import GuardState
 from monai_nanguard.guard.stopping import forget_identity
-from monai_nanguard.guard.training_run import Run
+from monai_nanguard.guard.training_run import TrainingRun
 from monai_nanguard.loops.first_use import note_guarded
 from monai_nanguard.loops.registry import Registry
-from monai_nanguard.state.discovery import Found
+from monai_nanguard.state.discovery import DiscoveredObjects
 
 _ANCHOR = "_guarded_run"
 
@@ -38,11 +38,11 @@ class Model:
     """
 
     def __init__(self, guard: GuardState, registry: Registry) -> None:
-        self.found = found = Found(nearby=registry.untrained_modules)
+        self.found = found = DiscoveredObjects(nearby=registry.untrained_modules)
         self.began_at, self.stepped_at = registry.clock, math.inf
         self.late_optimizer: Optimizer | None = None
         self.good_losses: dict[int, list[Tensor]] = {}
-        self.run = Run(guard, lambda: found, is_plain_loop=True)
+        self.run = TrainingRun(guard, lambda: found, is_plain_loop=True)
         self.counters = guard.counters
         self.iteration = self.batches = self.last_batch = 0
         self.stepped: list[Optimizer] = []

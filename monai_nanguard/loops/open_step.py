@@ -14,7 +14,7 @@ from monai_nanguard.loops.losses import Losses
 from monai_nanguard.loops.models import Model, Models
 from monai_nanguard.loops.networks import Networks
 from monai_nanguard.loops.recording import Recording
-from monai_nanguard.step.step import Step
+from monai_nanguard.step.step import StepInfo
 from monai_nanguard.torch_compat import parameters_of
 
 _SHORTEST_FOLD = 20  # Meta-learning reloads its weights and makes a new optimizer every few steps.
@@ -39,7 +39,7 @@ class OpenStep:
         starts_fold: Whether it trains reloaded weights with a new optimizer.
     """
 
-    def __init__(self, model: Model, known: Step, models: Models, networks: Networks) -> None:
+    def __init__(self, model: Model, known: StepInfo, models: Models, networks: Networks) -> None:
         self.model, self._models, self._networks = model, models, networks
         self.began_at = networks.registry.clock
         model.catch_up()

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from monai_nanguard import torch_compat
-from monai_nanguard.explain.replay import Again, NoReplay
+from monai_nanguard.explain.replay import NoReplay, ReplayableStep
 from monai_nanguard.state.step_start import RandomState
 from monai_nanguard.tensors.memory import bare
 from monai_nanguard.tensors.nests import Path, leaves, map_leaves
@@ -41,7 +41,7 @@ class _Given:
 
 
 @dataclass(frozen=True)
-class _Call:
+class _RecordedCall:
     function: Callable[..., Any]
     arguments: Any
     given: dict[Path, _Given]
@@ -56,7 +56,7 @@ class Recording:
     """The calls of one step. It keeps their arguments, and none of their results."""
 
     def __init__(self) -> None:
-        self._calls: list[_Call] = []
+        self._calls: list[_RecordedCall] = []
         self._made: dict[int, tuple[weakref.ref[Tensor], int]] = {}
         self._count = 0
         self._roots: list[int | None] = []
@@ -66,7 +66,9 @@ class Recording:
     def is_full(self) -> bool:
         return self.module_calls >= _MOST_MODULE_CALLS or len(self._calls) >= _MOST_CALLS
 
-    def note_call(self, function: Callable[..., Any], args: Any, kwargs: Any, draws: bool = True) -> _Call | None:
+    def note_call(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, draws: bool = True
+    ) -> _RecordedCall | None:
         """Before a call. Give the result to `note_result`, with what the call returned."""
         if self.is_full:
             return None
@@ -85,18 +87,20 @@ class Recording:
 
         arguments = map_leaves((args, kwargs), change)
         random = RandomState(list({item.tensor.device for item in given.values()})) if draws else None
-        call = _Call(function, arguments, given, open_autocasts(), torch.is_grad_enabled(), random, _source(), {})
+        call = _RecordedCall(
+            function, arguments, given, open_autocasts(), torch.is_grad_enabled(), random, _source(), {}
+        )
         self._calls.append(call)
         return call
 
-    def note_result(self, call: _Call | None, result: Any) -> None:
+    def note_result(self, call: _RecordedCall | None, result: Any) -> None:
         for path, leaf in leaves(result) if call else ():
             if call and isinstance(leaf, Tensor):
                 self._count += 1
                 call.results[path] = self._count
                 self._made[id(leaf)] = weakref.ref(leaf), self._count
 
-    def forget_if_useless(self, call: _Call | None) -> None:
+    def forget_if_useless(self, call: _RecordedCall | None) -> None:
         """Drop a function's call that made no tensor and changed none."""
         if call and not call.results and getattr(call.function, "__name__", "") != "__setitem__":
             self._calls.pop()
@@ -118,7 +122,7 @@ class Recording:
                     found[id(originals[path])] = originals[path]
         return list(found.values())
 
-    def again(self, batch: Any) -> Again | NoReplay:
+    def again(self, batch: Any) -> ReplayableStep | NoReplay:
         """Something to run again. `batch` is the step's, whose tensors a replay may replace."""
         if not self._calls:
             return NoReplay.NOT_RECORDED
@@ -126,7 +130,7 @@ class Recording:
         is_whole = bool(self._roots) and None not in self._roots and not has_gaps and not self.is_full
         givens, fields = (given for call in self._calls for given in call.given.values()), list(leaves(batch))
         places = {id(given): [] if given.is_derived else _places_of(given.tensor, fields) for given in givens}
-        return Again(lambda batch: self._run(dict(leaves(batch)), places), is_whole=is_whole)
+        return ReplayableStep(lambda batch: self._run(dict(leaves(batch)), places), is_whole=is_whole)
 
     def _run(self, batch: dict[Path, Any], places: dict[int, list[Path]]) -> Any:
         made: dict[int, Tensor] = {}
@@ -139,7 +143,7 @@ class Recording:
             if is_stale or not numbers <= made.keys():
                 continue
 
-            def change(path: Path, leaf: Any, call: _Call = call) -> Any:
+            def change(path: Path, leaf: Any, call: _RecordedCall = call) -> Any:
                 if path not in call.given:
                     return made[int(leaf)] if isinstance(leaf, _Made) else leaf
                 given = call.given[path]
@@ -170,7 +174,7 @@ def _places_of(tensor: Tensor, fields: list[tuple[Path, Any]]) -> list[Path]:
     return []
 
 
-def _repeat(call: _Call, change: Callable[[Path, Any], Any]) -> Any:
+def _repeat(call: _RecordedCall, change: Callable[[Path, Any], Any]) -> Any:
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(call.with_grad))

@@ -20,7 +20,7 @@ from monai_nanguard.batches.batch import Arguments
 from monai_nanguard.errors import ArgumentError, ArgumentTypeError, NanGuardError
 from monai_nanguard.explain.explainer import Context, Explainer
 from monai_nanguard.explain.facts import History
-from monai_nanguard.explain.replay import Again, Replay
+from monai_nanguard.explain.replay import Replay, ReplayableStep
 from monai_nanguard.explain.stop_at_origin import at_users_line, error_at_origin
 from monai_nanguard.finite.detectors import Trend
 from monai_nanguard.guard.base import Guard
@@ -31,11 +31,11 @@ from monai_nanguard.loops.restoring import SavedState, read_state
 from monai_nanguard.loops.step_guard import StepGuard
 from monai_nanguard.loops.threads import owned_by
 from monai_nanguard.patching import set_until, undoing
-from monai_nanguard.state.discovery import Found, discover
+from monai_nanguard.state.discovery import DiscoveredObjects, discover
 from monai_nanguard.state.step_start import RandomState
 from monai_nanguard.step.result import StepResult
-from monai_nanguard.step.step import Extras, Step, StepWatch
-from monai_nanguard.step.watcher import Watcher
+from monai_nanguard.step.step import Step, StepInfo, StepRequests
+from monai_nanguard.step.watcher import StepContext
 from monai_nanguard.tensors.nests import shallow_copy
 
 
@@ -77,7 +77,7 @@ def replay_incident(
         raise ArgumentError("replay_incident needs the network that the saved weights go into, as network=.")
     content = read_state(path)
     again, search = (_of_engine if hasattr(step, "add_event_handler") else _of_function)(step, content)
-    watcher = Watcher(options, search, is_training=bool(content["optimizers"]))
+    watcher = StepContext(options, search, is_training=bool(content["optimizers"]))
     parts = watcher.model.parts
     with ExitStack() as stack:
         stack.callback(watcher.close)
@@ -85,7 +85,7 @@ def replay_incident(
         stack.callback(RandomState(parts.devices, parts.generators).restore)
         stack.callback(saved.load)
         saved.load()
-        watcher = Watcher(options, search, watcher.model.is_training)  # It looks at the weights when it is made.
+        watcher = StepContext(options, search, watcher.model.is_training)  # It looks at the weights when it is made.
         stack.callback(watcher.close)
         watcher.batches.harmless, watcher.batches.usual_peaks = set(content["harmless"]), content["usual_peaks"]
         stack.enter_context(owned_by(watcher))
@@ -104,16 +104,16 @@ def replay_incident(
         return incident
 
 
-def _watched(watcher: Watcher, saved: SavedState, again: Again) -> StepResult:
+def _watched(watcher: StepContext, saved: SavedState, again: ReplayableStep) -> StepResult:
     content, batch = saved.content, saved.batch()
-    step = Step(shallow_copy(batch), content["iteration"], content["epoch"], again.peek)
-    watch = StepWatch(watcher, step, Extras(lr_factor=content["lr_factor"], check_moments=True))
+    step = StepInfo(shallow_copy(batch), content["iteration"], content["epoch"], again.peek)
+    watch = Step(watcher, step, StepRequests(lr_factor=content["lr_factor"], check_moments=True))
     with watch.watching():
         watch.observe(again.run(batch))
     return watch.result
 
 
-def _explained(explainer: Explainer, result: StepResult, again: Again, content: dict[str, Any]) -> Incident:
+def _explained(explainer: Explainer, result: StepResult, again: ReplayableStep, content: dict[str, Any]) -> Incident:
     if result.fault is None:
         devices = {device.type for device in result.start.parts.devices}
         advice = (
@@ -144,7 +144,7 @@ def _explained(explainer: Explainer, result: StepResult, again: Again, content: 
     return replace(incident, action="replayed", samples=samples)
 
 
-def _raise_at_origin(incident: Incident, result: StepResult, saved: SavedState, again: Again) -> None:
+def _raise_at_origin(incident: Incident, result: StepResult, saved: SavedState, again: ReplayableStep) -> None:
     saved.load()
     if incident.origin and incident.origin.phase == "optimizer":
 
@@ -163,7 +163,7 @@ def _raise_at_origin(incident: Incident, result: StepResult, saved: SavedState, 
     logger.warning(f"No operator is at fault ({incident.cause}), so there is no line to stop at.")
 
 
-def _of_function(function: Any, content: dict[str, Any]) -> tuple[Again, Callable[[], Found]]:
+def _of_function(function: Any, content: dict[str, Any]) -> tuple[ReplayableStep, Callable[[], DiscoveredObjects]]:
     if not callable(function):
         raise ArgumentTypeError(f"step must be your step function or your engine, got {type(function).__name__}.")
     code = getattr(function, "__code__", None)
@@ -191,10 +191,10 @@ def _of_function(function: Any, content: dict[str, Any]) -> tuple[Again, Callabl
             "arguments with functools.partial or a lambda."
         )
 
-    return Again(run), partial(discover, function, opaque=(Guard,))
+    return ReplayableStep(run), partial(discover, function, opaque=(Guard,))
 
 
-def _of_engine(engine: Any, content: dict[str, Any]) -> tuple[Again, Callable[[], Found]]:
+def _of_engine(engine: Any, content: dict[str, Any]) -> tuple[ReplayableStep, Callable[[], DiscoveredObjects]]:
     from monai_nanguard.handlers import engine_internals, roles  # Here, since they import ignite.
 
     guard = engine_internals.interceptor_of(engine)
@@ -211,4 +211,4 @@ def _of_engine(engine: Any, content: dict[str, Any]) -> tuple[Again, Callable[[]
             set_until(undo, engine, "fire_event", lambda *args, **kwargs: None)
             return function(engine, batch)
 
-    return Again(run, peek), partial(roles.search, engine, function)
+    return ReplayableStep(run, peek), partial(roles.search, engine, function)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from monai_nanguard.explain.replay import Again, NoReplay
+from monai_nanguard.explain.replay import NoReplay, ReplayableStep
 from monai_nanguard.guard.base import GuardState
 from monai_nanguard.loops.arithmetic import Arithmetic
 from monai_nanguard.loops.batches import Batches
@@ -22,14 +22,14 @@ from monai_nanguard.loops.open_step import OpenStep
 from monai_nanguard.loops.recording import Recording
 from monai_nanguard.loops.threads import owner
 from monai_nanguard.step.exceptions import in_short
-from monai_nanguard.step.step import Step
+from monai_nanguard.step.step import StepInfo
 from monai_nanguard.tensors.fused import device_is_lost
 from monai_nanguard.torch_compat import parameters_of
 
 _MOST_PARTNERS = 8  # More optimizers than this on one batch are separate models, and no GAN.
 
 
-class Loop:
+class StepFinder:
     """The steps of one program, or of one `StepGuard`'s blocks.
 
     A step begins with the first call of a network. In an unedited loop it ends after an optimizer's step, after the
@@ -236,7 +236,7 @@ class Loop:
             model.found.networks = list(networks)
             model.found.optimizers = [*optimizers] or [o for one in networks for o in self.networks.optimizers_of(one)]
         batch = self.batches.current
-        known = Step(
+        known = StepInfo(
             args if batch is None else batch, model.iteration + 1, has_output=False, is_unedited=self.is_unedited
         )
         if not self.is_unedited:  # An unedited step may end only after Accelerate has counted the next one.
@@ -253,7 +253,7 @@ class Loop:
             step.add_network(network)
         return step
 
-    def _with_place_in_pass(self, known: Step, model: Model) -> Step:
+    def _with_place_in_pass(self, known: StepInfo, model: Model) -> StepInfo:
         """A loop may make many updates on one batch, as on the patches of a volume."""
         batches, is_new = self.batches, model.last_batch != self.batches.count
         steps_per_batch = (model.iteration + 1) / (model.batches + is_new)
@@ -296,7 +296,7 @@ class Loop:
 
     def _act(self, step: OpenStep, is_fatal: bool) -> None:
         model, watch, run = step.model, step.watch, step.model.run
-        again: Again | NoReplay = NoReplay.NOT_RECORDED
+        again: ReplayableStep | NoReplay = NoReplay.NOT_RECORDED
         recording = step.set_aside or self.recording
         if watch.result.fault:
             inputs = recording.inputs()
@@ -304,7 +304,7 @@ class Loop:
             if (self.is_unedited or self.batches.current is None) and not step.set_aside:
                 watch.blame_batch(self.batches.behind(inputs))
             again = recording.again(watch.result.batch)
-            if isinstance(again, Again) and watch.raised:  # The lines that raised may be the loop's own.
+            if isinstance(again, ReplayableStep) and watch.raised:  # The lines that raised may be the loop's own.
                 again = replace(again, is_whole=False)
         step.keep_losses()
         optimizers = [update.optimizer for update in watch.result.updates]
@@ -325,7 +325,7 @@ class Loop:
             model.has_trained, model.was_reloaded = True, False
         model.note_weights()
         self._arithmetic.count_step()
-        if self.guard.log.incident_count > count and isinstance(again, Again) and self.guard.options.explain:
+        if self.guard.log.incident_count > count and isinstance(again, ReplayableStep) and self.guard.options.explain:
             self._arithmetic.after_incident(run.latest_incident, again)
         must_raise = run.stop and not run.is_held
         if must_raise or step.starts_fold:
@@ -342,7 +342,7 @@ class Loop:
         """An exception ends the program."""
         latest = self.latest
         if latest and self.step is None and self.has_lost_device():
-            latest.run.recover(Step(self.batches.current, latest.iteration + 1), error)
+            latest.run.recover(StepInfo(self.batches.current, latest.iteration + 1), error)
         elif not self.end_step(error, ends_program=True) and latest and isinstance(error, Exception):
             latest.run.recorder.tally.died_of = in_short(error)
             latest.run.save_after_error(latest.iteration)

@@ -15,16 +15,16 @@ import torch
 from monai_nanguard import torch_compat
 from monai_nanguard.batches.batch import Arguments
 from monai_nanguard.errors import ArgumentTypeError, NanGuardError
-from monai_nanguard.explain.replay import Again
+from monai_nanguard.explain.replay import ReplayableStep
 from monai_nanguard.guard.base import Guard, with_options
-from monai_nanguard.guard.training_run import Run
+from monai_nanguard.guard.training_run import TrainingRun
 from monai_nanguard.loops.first_use import note_guarded
-from monai_nanguard.loops.listener import LoopHooks
-from monai_nanguard.loops.step_finder import Loop
+from monai_nanguard.loops.listener import LoopListener
+from monai_nanguard.loops.step_finder import StepFinder
 from monai_nanguard.loops.threads import owned_by, owner
 from monai_nanguard.patching import undoing
-from monai_nanguard.state.discovery import Found, discover, discover_in_frame
-from monai_nanguard.step.step import Step
+from monai_nanguard.state.discovery import DiscoveredObjects, discover, discover_in_frame
+from monai_nanguard.step.step import StepInfo
 from monai_nanguard.tensors.nests import leaves, shallow_copy
 
 P = ParamSpec("P")
@@ -52,8 +52,8 @@ class StepGuard(Guard):
         ...     return loss.item()
     """
 
-    _run: tuple[Run, _Functions] | None = None
-    _blocks: LoopHooks | None = None
+    _run: tuple[TrainingRun, _Functions] | None = None
+    _blocks: LoopListener | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts a run of its own."""
@@ -77,7 +77,7 @@ class StepGuard(Guard):
             ...         dice_loss(model(batch["image"]), batch["label"]).backward()
             ...         optimizer.step()
         """
-        listener = self._blocks = self._blocks or LoopHooks(Loop(self._state, is_unedited=False))
+        listener = self._blocks = self._blocks or LoopListener(StepFinder(self._state, is_unedited=False))
         loop = listener.loop
         if owner() is loop:
             raise NanGuardError("This guard is already in a step. A `with guard.step(batch):` block cannot be nested.")
@@ -114,14 +114,14 @@ class StepGuard(Guard):
         if self._run is None:
             note_guarded()
             functions = _Functions(_used_by_caller())
-            self._run = Run(self._state, functions.search, is_plain_loop=True), functions
+            self._run = TrainingRun(self._state, functions.search, is_plain_loop=True), functions
             weakref.finalize(self, self._run[0].recorder.close)
-        (run, functions), data = self._run, _Call(function, args, kwargs)
+        (run, functions), data = self._run, _Arguments(function, args, kwargs)
         if functions.add(function, (*args, *kwargs.values())) and run.watcher:
             run.watcher.is_outdated = True
         checked, output = self._state.options.checked, None
-        step = Step(data.batch, run.recorder.tally.steps + 1, ends_window=run.prepare().found.ends_window)
-        with owned_by(self), run.step(step, Again(lambda batch: checked(data.again(batch)))) as watch:
+        step = StepInfo(data.batch, run.recorder.tally.steps + 1, ends_window=run.prepare().found.ends_window)
+        with owned_by(self), run.step(step, ReplayableStep(lambda batch: checked(data.again(batch)))) as watch:
             output = function(*args, **kwargs)
             watch.observe(checked(output))
         if run.stop and not run.is_held:
@@ -134,9 +134,9 @@ class StepGuard(Guard):
 class _Functions:
     """What the functions that one guard wraps work with. A function that is defined anew in each step counts once."""
 
-    def __init__(self, beside: Found) -> None:
-        self._nearby = Found().look_beside(beside).nearby
-        self._found: dict[Hashable, dict[frozenset[int], Found]] = {}
+    def __init__(self, beside: DiscoveredObjects) -> None:
+        self._nearby = DiscoveredObjects().look_beside(beside).nearby
+        self._found: dict[Hashable, dict[frozenset[int], DiscoveredObjects]] = {}
         self._latest: dict[Hashable, tuple[Any, tuple[Any, ...]]] = {}
         self._current: functools.partial[Any] | None = None
 
@@ -167,18 +167,18 @@ class _Functions:
             del self._latest[oldest := next(iter(self._found))], self._found[oldest]
         return is_new
 
-    def search(self) -> Found:
+    def search(self) -> DiscoveredObjects:
         self._search_current()
-        merged = Found.merged(found for known in self._found.values() for found in known.values())
+        merged = DiscoveredObjects.merged(found for known in self._found.values() for found in known.values())
         return replace(merged, nearby=self._nearby)
 
 
-def _used_by_caller() -> Found:
+def _used_by_caller() -> DiscoveredObjects:
     """What the loop around the step works with, such as a moving average of the network."""
     frame = inspect.currentframe()
     while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in ("monai_nanguard", "torch"):
         frame = frame.f_back
-    return discover_in_frame(frame, opaque=(Guard,)) if frame else Found()
+    return discover_in_frame(frame, opaque=(Guard,)) if frame else DiscoveredObjects()
 
 
 def _code_of(function: Any) -> Any:
@@ -187,7 +187,7 @@ def _code_of(function: Any) -> Any:
     return getattr(inspect.unwrap(function), "__code__", type(function))
 
 
-class _Call:
+class _Arguments:
     """A call's data as one batch: the only argument that can hold tensors, or a dictionary of them by name."""
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

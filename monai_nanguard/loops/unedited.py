@@ -26,9 +26,9 @@ from monai_nanguard.incidents.recorder import Recorder
 from monai_nanguard.logs import logger
 from monai_nanguard.loops import first_use, frameworks
 from monai_nanguard.loops.imports import when_imported
-from monai_nanguard.loops.listener import LoopHooks
+from monai_nanguard.loops.listener import LoopListener
 from monai_nanguard.loops.predictions import Predictions
-from monai_nanguard.loops.step_finder import Loop
+from monai_nanguard.loops.step_finder import StepFinder
 from monai_nanguard.loops.threads import unguarded, warn_of_other_threads
 from monai_nanguard.patching import Undo, run_all
 from monai_nanguard.ranks.votes import own_rank
@@ -79,7 +79,7 @@ guard_training.__signature__ = inspect.signature(Guard)  # type: ignore[attr-def
 class ProgramGuard(Guard):
     """What `guard_training` returns."""
 
-    _hooks: _ProgramHooks | None = None
+    _hooks: ProgramListener | None = None
     _thread: int | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -87,7 +87,7 @@ class ProgramGuard(Guard):
 
     def _start(self) -> None:
         self._state.is_unedited = True
-        self._hooks = _ProgramHooks(self._state, self._at_exit)
+        self._hooks = ProgramListener(self._state, self._at_exit)
         self._thread = threading.get_ident()
         _active.append(self)
         atexit.register(self._at_exit)
@@ -119,11 +119,11 @@ class ProgramGuard(Guard):
                 unguarded.raise_if_ruined()
 
 
-class _ProgramHooks(LoopHooks):
+class ProgramListener(LoopListener):
     """Also hears of batches and of the ends of updates, and watches the networks outside training."""
 
     def __init__(self, guard: GuardState, at_exit: Callable[[], None]) -> None:
-        super().__init__(Loop(guard, is_unedited=True))
+        super().__init__(StepFinder(guard, is_unedited=True))
         self._guard, self._at_exit = guard, at_exit
         self._predictions = Predictions(guard.options.name_key)
         self._recorder: Recorder | None = None
@@ -147,7 +147,7 @@ class _ProgramHooks(LoopHooks):
     @torch_compat.never_compiled
     def _hears(self) -> bool:
         if os.getpid() != self._process:  # A fork: a loader's worker, or a rank that trains on its own.
-            self._process, self.loop = os.getpid(), Loop(self._guard, is_unedited=True)
+            self._process, self.loop = os.getpid(), StepFinder(self._guard, is_unedited=True)
             self.loop.networks.registry.listen(self._undo)
             self._predictions.discard()
             if get_worker_info() is not None:

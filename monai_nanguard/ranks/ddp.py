@@ -51,7 +51,7 @@ def reset_compression(wrappers: Sequence[Any]) -> None:
                 table.clear()
 
 
-class _Kind(Enum):
+class _Phase(Enum):
     FORWARD_BEGINS = auto()
     FORWARD_ENDS = auto()
     BACKWARD = auto()
@@ -62,7 +62,7 @@ class _Kind(Enum):
 class _Event(NamedTuple):
     """Something at which the ranks meet. `wrappers` are those that take part, and `syncs` is false under `no_sync`."""
 
-    kind: _Kind
+    kind: _Phase
     wrappers: tuple[Any, ...] = ()
     syncs: bool = False
     with_grad: bool = False
@@ -108,10 +108,10 @@ class Passes:
 
     def _note_own_collectives(self) -> None:
         if self._count() != self._collectives:
-            self._events.append(_Event(_Kind.OWN_COLLECTIVE))
+            self._events.append(_Event(_Phase.OWN_COLLECTIVE))
             self._collectives = self._count()
 
-    def _forward(self, kind: _Kind, call: Callable[..., Any], wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    def _forward(self, kind: _Phase, call: Callable[..., Any], wrapper: Any, *args: Any, **kwargs: Any) -> Any:
         with_grad = torch.is_grad_enabled()
         with self._noting(
             lambda: _Event(kind, (wrapper,), with_grad and wrapper.require_backward_grad_sync, with_grad)
@@ -120,11 +120,11 @@ class Passes:
 
     @torch_compat.never_compiled
     def _before_forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._forward(_Kind.FORWARD_BEGINS, *args, **kwargs)
+        return self._forward(_Phase.FORWARD_BEGINS, *args, **kwargs)
 
     @torch_compat.never_compiled
     def _after_forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._forward(_Kind.FORWARD_ENDS, *args, **kwargs)
+        return self._forward(_Phase.FORWARD_ENDS, *args, **kwargs)
 
     def backward(self) -> Any:
         """A context for a backward pass. Of several wrappers, it may reach only some."""
@@ -133,19 +133,19 @@ class Passes:
 
         def event() -> _Event:
             reached = (w for index, w in enumerate(waiting) if before is None or _gradient_versions(w) != before[index])
-            return _Event(_Kind.BACKWARD, tuple(reached))
+            return _Event(_Phase.BACKWARD, tuple(reached))
 
         return self._noting(event)
 
     def vote(self) -> Any:
         """A context for one of the guard's own collectives."""
-        return self._noting(lambda: _Event(_Kind.VOTE))
+        return self._noting(lambda: _Event(_Phase.VOTE))
 
     def _waiting(self) -> list[Any]:
         """The wrappers that will average their gradients in the next backward pass."""
         waiting: dict[Any, bool] = {}
         for event in self._events:
-            if event.kind is _Kind.BACKWARD or (event.kind is _Kind.FORWARD_BEGINS and event.with_grad):
+            if event.kind is _Phase.BACKWARD or (event.kind is _Phase.FORWARD_BEGINS and event.with_grad):
                 waiting.update(dict.fromkeys(event.wrappers, event.syncs))
         return [wrapper for wrapper, syncs in waiting.items() if syncs]
 
@@ -155,7 +155,7 @@ class Passes:
             return True
         self._note_own_collectives()
         plan = None if self._is_inside else self._plan()
-        if plan is None or any(event.kind is _Kind.OWN_COLLECTIVE for event in plan):
+        if plan is None or any(event.kind is _Phase.OWN_COLLECTIVE for event in plan):
             return False
         if plan and self._has_sync_batch_norm:
             return False
@@ -168,13 +168,13 @@ class Passes:
     def _plan(self) -> tuple[_Event, ...] | None:
         done = tuple(self._events)
         rests = {known[len(done) :] for known in self._known if known[: len(done)] == done}
-        plans = {rest[: [*rest, _Event(_Kind.VOTE)].index(_Event(_Kind.VOTE))] for rest in rests}
+        plans = {rest[: [*rest, _Event(_Phase.VOTE)].index(_Event(_Phase.VOTE))] for rest in rests}
         if plans or not done:
             return plans.pop() if len(plans) == 1 else None
         # No step has gone this way yet. Nearly all go on with the end of the forward pass and one backward pass.
-        ends = [done[-1]._replace(kind=_Kind.FORWARD_ENDS)] if done[-1].kind is _Kind.FORWARD_BEGINS else []
-        waiting = () if done[-1].kind in (_Kind.BACKWARD, _Kind.VOTE) else tuple(self._waiting())
-        return (*ends, _Event(_Kind.BACKWARD, waiting)) if waiting else tuple(ends)
+        ends = [done[-1]._replace(kind=_Phase.FORWARD_ENDS)] if done[-1].kind is _Phase.FORWARD_BEGINS else []
+        waiting = () if done[-1].kind in (_Phase.BACKWARD, _Phase.VOTE) else tuple(self._waiting())
+        return (*ends, _Event(_Phase.BACKWARD, waiting)) if waiting else tuple(ends)
 
 
 def _gradient_versions(wrapper: Any) -> list[tuple[int, int]]:
@@ -182,13 +182,13 @@ def _gradient_versions(wrapper: Any) -> list[tuple[int, int]]:
 
 
 def _stand_in_for(event: _Event) -> None:
-    is_backward = event.kind is _Kind.BACKWARD
+    is_backward = event.kind is _Phase.BACKWARD
     with torch.set_grad_enabled(event.with_grad or is_backward):
         outputs: list[Tensor] = []
         for wrapper in event.wrappers:
             name = (
                 torch_compat.DDP_BEFORE_FORWARD
-                if event.kind is _Kind.FORWARD_BEGINS
+                if event.kind is _Phase.FORWARD_BEGINS
                 else torch_compat.DDP_AFTER_FORWARD
             )
             zero = sum(parameter.sum() for parameter in wrapper.parameters() if parameter.requires_grad) * 0

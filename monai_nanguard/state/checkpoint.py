@@ -12,12 +12,12 @@ from torch.optim import Optimizer
 from monai_nanguard import torch_compat
 from monai_nanguard.batches.saved_batch import storable
 from monai_nanguard.state.snapshot import Snapshot
-from monai_nanguard.state.training_state import ModelState
+from monai_nanguard.state.training_state import TrainingState
 from monai_nanguard.tensors.nests import map_leaves
 from monai_nanguard.torch_compat import parameters_of
 
 
-def checkpoint_of(model: ModelState, snapshot: Snapshot | None, device_is_lost: bool = False) -> dict[str, Any]:
+def checkpoint_of(model: TrainingState, snapshot: Snapshot | None, device_is_lost: bool = False) -> dict[str, Any]:
     """The `networks`, `optimizers` and `scalers` as they are now, or as the snapshot has them.
 
     A snapshot has no frozen weights. They come from the networks, and are left out if their device is lost.

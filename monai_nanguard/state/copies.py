@@ -17,7 +17,7 @@ from torch.nn.parameter import is_lazy
 from monai_nanguard import torch_compat
 from monai_nanguard.state.snapshot import content_of
 from monai_nanguard.state.step_start import overwrite
-from monai_nanguard.state.training_state import ModelState
+from monai_nanguard.state.training_state import TrainingState
 from monai_nanguard.tensors.fused import Numbers, Probe, non_finite
 from monai_nanguard.tensors.nests import leaves
 
@@ -92,7 +92,7 @@ class NetworkCopies:
     """
 
     def __init__(
-        self, model: ModelState, nearby: Callable[[Shapes], Iterable[nn.Module]], also_restore: Sequence[Any]
+        self, model: TrainingState, nearby: Callable[[Shapes], Iterable[nn.Module]], also_restore: Sequence[Any]
     ) -> None:
         self._model, self._nearby, self._also_restore = model, nearby, also_restore
         self._candidates: list[_Candidate] = []

@@ -30,7 +30,7 @@ _DATA_ITERATORS = (torch_compat.loader_iterator(), GeneratorType, itertools.cycl
 
 
 @dataclass
-class Found:
+class DiscoveredObjects:
     """What a step function uses.
 
     Attributes:
@@ -53,7 +53,7 @@ class Found:
     nearby: Callable[[Any], Iterable[nn.Module]] = lambda shapes: ()
 
     @classmethod
-    def merged(cls, several: Iterable[Found]) -> Found:
+    def merged(cls, several: Iterable[DiscoveredObjects]) -> DiscoveredObjects:
         whole = cls()
         for found in several:
             whole.names |= found.names
@@ -63,7 +63,7 @@ class Found:
                     _add(getattr(whole, name), item)
         return whole
 
-    def look_beside(self, other: Found) -> Found:
+    def look_beside(self, other: DiscoveredObjects) -> DiscoveredObjects:
         """Take the networks that code outside the step uses, and does not train, as the nearby ones."""
         trained = {id(weight) for optimizer in other.optimizers for weight in parameters_of(optimizer)}
         idle = [weakref.ref(network) for network in other.networks if trained.isdisjoint(map(id, network.parameters()))]
@@ -78,7 +78,7 @@ class Found:
         return None
 
 
-def discover(function: Any, among: Iterable[Any] = (), opaque: tuple[type, ...] = ()) -> Found:
+def discover(function: Any, among: Iterable[Any] = (), opaque: tuple[type, ...] = ()) -> DiscoveredObjects:
     """Search `among` some objects and from one or more functions, without entering objects of the `opaque` types.
 
     Only globals and attributes that the code names are followed. A notebook's other models, or the optimizer beside
@@ -91,7 +91,7 @@ def discover(function: Any, among: Iterable[Any] = (), opaque: tuple[type, ...] 
     return search.found
 
 
-def discover_in_frame(frame: FrameType, opaque: tuple[type, ...] = ()) -> Found:
+def discover_in_frame(frame: FrameType, opaque: tuple[type, ...] = ()) -> DiscoveredObjects:
     """What the code of a running function or script works with."""
     names, search = _names_in(frame.f_code), _Search(opaque)
     for value in variables_of(frame):
@@ -138,7 +138,7 @@ def _add(items: list[Any], value: Any) -> None:
 
 class _Search:
     def __init__(self, opaque: tuple[type, ...]) -> None:
-        self.found = Found()
+        self.found = DiscoveredObjects()
         self._opaque = opaque
         self._seen: dict[tuple[int, frozenset[str]], Any] = {}
 

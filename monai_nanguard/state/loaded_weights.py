@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from monai_nanguard import torch_compat
-from monai_nanguard.state.training_state import ModelState
+from monai_nanguard.state.training_state import TrainingState
 from monai_nanguard.tensors.fused import Probe
 
 _ROUTINE = 20  # Steps. What rewrites the weights more often is a part of the training, as Lookahead is.
@@ -23,7 +23,7 @@ class LoadedWeights:
     A write through `.data` leaves no mark on a tensor. `Movement` notices a large one a step later.
     """
 
-    def __init__(self, model: ModelState) -> None:
+    def __init__(self, model: TrainingState) -> None:
         self._model = model
         self._weights: Sequence[Tensor] = ()
         self._versions: list[int] = []

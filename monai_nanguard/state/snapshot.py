@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 from monai_nanguard import torch_compat
 from monai_nanguard.finite.detectors import Trend
 from monai_nanguard.state.step_start import overwrite, restore_scaler
-from monai_nanguard.state.training_state import ModelState, state_of
+from monai_nanguard.state.training_state import TrainingState, state_of
 from monai_nanguard.tensors.host_copy import HostCopy
 
 
@@ -73,7 +73,7 @@ class Snapshot:
     """
 
     def __init__(
-        self, model: ModelState, extras: Sequence[Any], iteration: int, trend: Trend, memory: HostCopy
+        self, model: TrainingState, extras: Sequence[Any], iteration: int, trend: Trend, memory: HostCopy
     ) -> None:
         self.iteration, self.trend, self.memory = iteration, deepcopy(trend), memory
         self.note: dict[str, Any] = {}

@@ -18,7 +18,7 @@ from monai_nanguard.logs import logger
 from monai_nanguard.options import Options
 from monai_nanguard.state.copies import NetworkCopies
 from monai_nanguard.state.snapshot import Snapshot, content_of, load, loaded, rebuilt_with, to_host
-from monai_nanguard.state.training_state import ModelState, state_of
+from monai_nanguard.state.training_state import TrainingState, state_of
 from monai_nanguard.step.checks import is_usable
 from monai_nanguard.tensors.fused import non_finite, non_finite_kinds
 from monai_nanguard.tensors.host_copy import HostCopy
@@ -39,7 +39,7 @@ class Snapshots:
         on_restore: Gets that note when the run goes back to it.
     """
 
-    def __init__(self, options: Options, model: ModelState, copies: NetworkCopies) -> None:
+    def __init__(self, options: Options, model: TrainingState, copies: NetworkCopies) -> None:
         self._copies = copies
         self._model, self._extras, self._every = model, options.also_restore, options.snapshot_every
         self._keeps_model = options.policy == "rollback"

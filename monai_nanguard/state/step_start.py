@@ -46,7 +46,7 @@ class Parts:
         return [table[key] if key in table else None for table, key in self.slots]  # noqa: SIM401
 
 
-class StartState:
+class StepStart:
     """The state of some parts at one moment. It reuses its memory, so `save` is one copy per device and dtype."""
 
     def __init__(self, parts: Parts) -> None:
@@ -59,7 +59,7 @@ class StartState:
         self._counters: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._random: RandomState | None = None
 
-    def save(self, for_replay: bool) -> StartState:
+    def save(self, for_replay: bool) -> StepStart:
         self._buffers, self._scalers = [], []
         self.save_new_parts()
         if for_replay:

@@ -13,7 +13,7 @@ from monai_nanguard import torch_compat
 from monai_nanguard.hooks import hookable
 from monai_nanguard.logs import logger
 from monai_nanguard.options import Options
-from monai_nanguard.state.discovery import Found
+from monai_nanguard.state.discovery import DiscoveredObjects
 from monai_nanguard.state.step_start import Parts
 from monai_nanguard.tensors.fused import non_finite
 from monai_nanguard.tensors.memory import can_be_non_finite
@@ -34,7 +34,7 @@ def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
     return [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
 
 
-class ModelState:
+class TrainingState:
     """What one run guards. Arguments that the user gave take the place of what was found.
 
     Attributes:
@@ -47,7 +47,7 @@ class ModelState:
         bad_at_start: The names of frozen weights that held NaN at the start.
     """
 
-    def __init__(self, options: Options, found: Found, is_training: bool) -> None:
+    def __init__(self, options: Options, found: DiscoveredObjects, is_training: bool) -> None:
         self.is_training = is_training
         optimizers = [inner for given in options.optimizers if (inner := hookable(given))] or found.optimizers
         wrappers = [given for given in options.optimizers if hookable(given) is not given]

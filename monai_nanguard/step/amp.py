@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 
 from monai_nanguard import hooks, torch_compat
 from monai_nanguard.patching import Undo
-from monai_nanguard.state.step_start import Parts, StartState
-from monai_nanguard.state.training_state import ModelState
+from monai_nanguard.state.step_start import Parts, StepStart
+from monai_nanguard.state.training_state import TrainingState
 from monai_nanguard.step.optimizer_hooks import OptimizerHooks
 from monai_nanguard.step.symptoms import Kind, Symptom
 from monai_nanguard.tensors.fused import Numbers, Probe, non_finite
@@ -25,7 +25,7 @@ _FUSED_ATTRIBUTES = ("found_inf", "grad_scale")
 class ScalerHooks:
     """Sees what the scalers do in one step. One that was not known yet is guarded from its first use."""
 
-    def __init__(self, start: StartState, optimizers: OptimizerHooks, note_loss: Callable[[Any], None]) -> None:
+    def __init__(self, start: StepStart, optimizers: OptimizerHooks, note_loss: Callable[[Any], None]) -> None:
         self._start, self._optimizers, self._note_loss = start, optimizers, note_loss
         self._has_scaled = False
 
@@ -114,7 +114,7 @@ class OverflowedGradients:
         self._set_aside: list[tuple[Tensor, Tensor, Tensor, int]] = []
 
     @torch.no_grad()
-    def hide(self, model: ModelState, waiting: Sequence[Optimizer], also_waiting: bool) -> None:
+    def hide(self, model: TrainingState, waiting: Sequence[Optimizer], also_waiting: bool) -> None:
         """Zero them. Those of `waiting` optimizers the scaler has yet to see, so they are at most set aside."""
         unseen = {id(parameter) for optimizer in waiting for parameter in parameters_of(optimizer)}
         parameters = {id(p.grad): p for p in model.with_gradients() if p.grad is not None and model.parts.optimizers}

@@ -16,8 +16,8 @@ from torch import Tensor
 from monai_nanguard import torch_compat
 from monai_nanguard.batches.batch import Field
 from monai_nanguard.batches.traits import Traits, measure
-from monai_nanguard.state.step_start import Parts, StartState
-from monai_nanguard.state.training_state import ModelState, state_of
+from monai_nanguard.state.step_start import Parts, StepStart
+from monai_nanguard.state.training_state import TrainingState, state_of
 from monai_nanguard.step.fault import RuinousUpdate
 from monai_nanguard.step.result import Update
 from monai_nanguard.step.screen import Screen
@@ -228,7 +228,7 @@ def _kinds(leaf: Any, total: Numbers | None) -> str | None:
 class StateCheck:
     """Queues the checks of a model's state on a probe. The methods give the results once it has been read."""
 
-    def __init__(self, model: ModelState, probe: Probe, *, weights: bool, moments: bool) -> None:
+    def __init__(self, model: TrainingState, probe: Probe, *, weights: bool, moments: bool) -> None:
         self._model = model
         self._weights = model.weights if weights else []
         self._buffers = model.checked_buffers()
@@ -261,7 +261,7 @@ class StateCheck:
         suspects = (slots[index] for index in self.buffer_norms.suspects())
         return [slot for slot in suspects if not self._model.allows(slot) and non_finite_kinds(self._buffers[slot])]
 
-    def symptoms(self, start: StartState | None = None) -> list[Symptom]:
+    def symptoms(self, start: StepStart | None = None) -> list[Symptom]:
         """Those of the buffers and the weights. A buffer that was built since `start` with Inf is a mask."""
         model, names = self._model, []
         for slot in self.bad_buffers():
@@ -294,7 +294,7 @@ def _lowest(tensors: list[Tensor], probe: Probe) -> list[Numbers]:
     return [probe.copy(torch.cat(group).min()) for group in flat if group]
 
 
-def check_now(model: ModelState) -> StateCheck:
+def check_now(model: TrainingState) -> StateCheck:
     """A check of all the state, read at once."""
     probe = Probe()
     check = StateCheck(model, probe, weights=True, moments=True)
@@ -302,23 +302,23 @@ def check_now(model: ModelState) -> StateCheck:
     return check
 
 
-def is_usable(model: ModelState) -> bool:
+def is_usable(model: TrainingState) -> bool:
     check = check_now(model)
     return not (check.symptoms() or check.bad_moments() or has_nan_rate(model))
 
 
-def has_nan_rate(model: ModelState) -> bool:
+def has_nan_rate(model: TrainingState) -> bool:
     return any(map(math.isnan, model.learning_rates()))
 
 
-def may_overflow_moments(model: ModelState, grad_norm: float | None) -> bool:
+def may_overflow_moments(model: TrainingState, grad_norm: float | None) -> bool:
     """Whether the square of a gradient can have overflowed in the state of a float16 weight."""
     is_large = grad_norm is not None and grad_norm**2 > torch.finfo(torch.float16).max
     return is_large and any(weight.dtype == torch.float16 for weight in model.weights)
 
 
 @torch.no_grad()
-def reset_moments(model: ModelState, parameters: Sequence[Tensor]) -> None:
+def reset_moments(model: TrainingState, parameters: Sequence[Tensor]) -> None:
     """Let the optimizers start afresh on these parameters. Resetting one moment alone would make a huge update."""
     for optimizer in model.parts.optimizers:
         state = state_of(optimizer)
@@ -331,7 +331,7 @@ def reset_moments(model: ModelState, parameters: Sequence[Tensor]) -> None:
 
 
 def ruinous_update(
-    model: ModelState, updates: Sequence[Update], bad_weights: Sequence[Tensor], has_bad_state: bool
+    model: TrainingState, updates: Sequence[Update], bad_weights: Sequence[Tensor], has_bad_state: bool
 ) -> RuinousUpdate | None:
     """The update that can have made the weights non-finite in this step."""
     for update in updates:

@@ -23,13 +23,13 @@ from monai_nanguard.step.symptoms import Kind, Symptom
 from monai_nanguard.torch_compat import parameters_of
 
 if TYPE_CHECKING:
-    from monai_nanguard.step.step import Extras, Step
+    from monai_nanguard.step.step import StepInfo, StepRequests
 
 
 class Conclusion:
     """Ends one step, with one read from the device."""
 
-    def __init__(self, found: Findings, step: Step, extras: Extras) -> None:
+    def __init__(self, found: Findings, step: StepInfo, extras: StepRequests) -> None:
         self._found, self._step, self._extras = found, step, extras
         self._watcher, self._model, self._options = found.watcher, found.watcher.model, found.watcher.options
 

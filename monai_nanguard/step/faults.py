@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from monai_nanguard.batches.traits import Traits
-from monai_nanguard.state.training_state import ModelState
+from monai_nanguard.state.training_state import TrainingState
 from monai_nanguard.step import checks
 from monai_nanguard.step.checks import BatchCheck
 from monai_nanguard.step.fault import Fault
@@ -15,7 +15,7 @@ from monai_nanguard.step.symptoms import Kind, Symptom
 
 
 def describe_fault(
-    model: ModelState,
+    model: TrainingState,
     batches: BatchCheck,
     symptoms: Sequence[Symptom],
     traits: Traits,

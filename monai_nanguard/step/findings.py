@@ -8,7 +8,7 @@ from monai_nanguard.finite.meter import Meter
 from monai_nanguard.ranks.votes import Votes
 from monai_nanguard.step.checks import Gradients, OutputCheck
 from monai_nanguard.step.symptoms import Kind, Symptom
-from monai_nanguard.step.watcher import Watcher
+from monai_nanguard.step.watcher import StepContext
 from monai_nanguard.tensors.fused import Probe, non_finite
 
 
@@ -29,7 +29,7 @@ class Findings:
         error_beyond_help: An exception that reported NaN, and that the other ranks could not be told of.
     """
 
-    def __init__(self, watcher: Watcher, meter: Meter | None) -> None:
+    def __init__(self, watcher: StepContext, meter: Meter | None) -> None:
         self.watcher, self._model, self._options = watcher, watcher.model, watcher.options
         self.probe, self.meter = Probe(), meter
         self.outputs = OutputCheck(self.probe, self._options.every_loss)

@@ -10,7 +10,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from monai_nanguard.batches.traits import Traits
-from monai_nanguard.state.step_start import StartState
+from monai_nanguard.state.step_start import StepStart
 from monai_nanguard.step.fault import Fault
 
 
@@ -71,7 +71,7 @@ class StepResult:
     iteration: int
     epoch: int
     batch: Any
-    start: StartState
+    start: StepStart
     is_bad: bool
     updates: tuple[Update, ...] = ()
     reached_optimizer: bool = False

@@ -23,14 +23,14 @@ from monai_nanguard.step.findings import Findings
 from monai_nanguard.step.optimizer_hooks import OptimizerHooks
 from monai_nanguard.step.result import Outcome, StepResult, Update
 from monai_nanguard.step.symptoms import Kind, Symptom
-from monai_nanguard.step.watcher import Watcher
+from monai_nanguard.step.watcher import StepContext
 from monai_nanguard.tensors.fused import device_is_lost, non_finite
 from monai_nanguard.tensors.nests import batch_versions, tensors_in
 from monai_nanguard.torch_compat import parameters_of
 
 
 @dataclass(frozen=True)
-class Step:
+class StepInfo:
     """What an adapter knows of a step before it begins.
 
     Attributes:
@@ -68,7 +68,7 @@ def length_of(loader: Any) -> float:
 
 
 @dataclass(frozen=True)
-class Extras:
+class StepRequests:
     """What the run asks of this step, beyond the checks of every step."""
 
     lr_factor: float = 1.0
@@ -83,7 +83,7 @@ class _RaisedElsewhere(BaseException):
     """Ends the step on a rank that met no fault, because another has left it. No `except Exception` may swallow it."""
 
 
-class StepWatch(Findings):
+class Step(Findings):
     """One step. It reads from the device once per optimizer step, and once at the end.
 
     Attributes:
@@ -92,7 +92,7 @@ class StepWatch(Findings):
         ends_program: Set this if an exception goes on to end the program, so that no other rank is waited for.
     """
 
-    def __init__(self, watcher: Watcher, step: Step, extras: Extras) -> None:
+    def __init__(self, watcher: StepContext, step: StepInfo, extras: StepRequests) -> None:
         super().__init__(watcher, extras.meter)
         self.step, self._extras = step, extras
         self.result: StepResult
@@ -100,7 +100,7 @@ class StepWatch(Findings):
         self.ends_program = self._in_backward = False
 
     @contextmanager
-    def watching(self) -> Iterator[StepWatch]:
+    def watching(self) -> Iterator[Step]:
         """Wrap the step's code in this. An exception passes through, unless it is the sign of a bad step."""
         versions = batch_versions(self.step.batch)
         try:
@@ -134,7 +134,7 @@ class StepWatch(Findings):
         """The hooks refer back to this object, which would keep the networks and the losses on their device."""
         for name in ("_hooks", "_scalers", "losses"):
             vars(self).pop(name, None)
-        self.step = replace(self.step, on_veto=Step.on_veto) if not self.step.has_output else self.step
+        self.step = replace(self.step, on_veto=StepInfo.on_veto) if not self.step.has_output else self.step
 
     def observe(self, output: Any) -> None:
         """Check an output of the step. Call this before something such as postprocessing can hide a NaN in it."""

@@ -17,9 +17,9 @@ from monai_nanguard.patching import Undo
 from monai_nanguard.ranks import ddp
 from monai_nanguard.ranks.votes import Ranks
 from monai_nanguard.state.copies import NetworkCopies
-from monai_nanguard.state.discovery import Found
-from monai_nanguard.state.step_start import StartState
-from monai_nanguard.state.training_state import ModelState, gradients_of
+from monai_nanguard.state.discovery import DiscoveredObjects
+from monai_nanguard.state.step_start import StepStart
+from monai_nanguard.state.training_state import TrainingState, gradients_of
 from monai_nanguard.step import amp
 from monai_nanguard.step.accumulation import Accumulation
 from monai_nanguard.step.checks import BatchCheck
@@ -31,7 +31,7 @@ from monai_nanguard.tensors.fused import non_finite
 from monai_nanguard.tensors.nests import map_leaves
 
 
-class Watcher:
+class StepContext:
     """Serves the steps of one run, for as long as they work with the same networks.
 
     Args:
@@ -43,10 +43,10 @@ class Watcher:
         is_outdated: Whether the step has turned to other networks, so that the next one needs a new watcher.
     """
 
-    def __init__(self, options: Options, search: Callable[[], Found], is_training: bool) -> None:
+    def __init__(self, options: Options, search: Callable[[], DiscoveredObjects], is_training: bool) -> None:
         self.options, self._search = options, search
         self.found = search()
-        self.model = ModelState(options, self.found, is_training)
+        self.model = TrainingState(options, self.found, is_training)
         parts, names = self.model.parts, self.found.names
         parts.wrappers = ddp.wrappers_of(parts.networks)
         trained_together = parts.wrappers if is_training else []
@@ -56,7 +56,7 @@ class Watcher:
         self.batches = BatchCheck(parts, options.name_key)
         self.copies = NetworkCopies(self.model, self.found.nearby, options.also_restore)
         self.overflowed = amp.OverflowedGradients()
-        self.start, self._window_start = StartState(parts), StartState(parts)
+        self.start, self._window_start = StepStart(parts), StepStart(parts)
         self.is_outdated = self.has_opened_window = False
         self._searches_left = 3  # A step may make optimizers of its own all the time, as for adversarial noise.
 

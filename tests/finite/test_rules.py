@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from monai_nanguard.finite.detectors import Collapse, FiniteFaults, Signals, Spike, Stall
+from monai_nanguard.finite.detectors import Collapse, Detectors, Signals, Spike, Stall
 
 
 def feed(steps, change=lambda step: {}, detectors=None):
     """A run whose loss falls from 1 to 0.1, with the fields that `change` gives for a step."""
-    detectors, found = detectors or FiniteFaults(), []
+    detectors, found = detectors or Detectors(), []
     for step in range(1, steps + 1):
         fields = {"loss": 0.1 + 0.9 * 0.95**step, "gradient": 1.0, "update": 0.01, "lr": 0.1, **change(step)}
         gradients = {"Adam": fields.pop("gradient")}
@@ -60,7 +60,7 @@ def test_the_envelope_follows_a_gradient_that_has_shrunk():
 
 
 def test_asking_before_the_update_changes_nothing():
-    detectors = FiniteFaults()
+    detectors = Detectors()
     feed(50, detectors=detectors)
     before = detectors.state_dict()
     assert detectors.spikes.suspect(Signals(51, gradients={"Adam": 1e4})).sure
@@ -80,7 +80,7 @@ def ruin(step):
 
 
 def test_a_rise_after_large_updates_is_one_collapse():
-    detectors = FiniteFaults()
+    detectors = Detectors()
     (collapse,) = feed(600, ruin, detectors)
     assert isinstance(collapse, Collapse)
     assert (collapse.calm_step, collapse.since, collapse.step, collapse.lr) == (180, 200, 230, 5.0)
@@ -101,7 +101,7 @@ def test_large_updates_that_only_follow_a_rise_make_no_collapse():
 def test_a_rise_that_comes_back_is_no_collapse_but_is_not_calm_while_it_lasts():
     assert feed(600, lambda step: ruin(step) if step < 220 else {}) == []
     for steps, calm in ((190, True), (215, False)):
-        feed(steps, ruin, detectors := FiniteFaults())
+        feed(steps, ruin, detectors := Detectors())
         assert detectors.calm == calm
 
 
@@ -121,7 +121,7 @@ def test_dead_layers_are_a_stall_though_a_unit_fires_now_and_then_and_the_loss_h
 
 
 def test_a_run_that_never_learned_gets_half_its_rate_and_not_that_of_its_first_steps():
-    feed(100, lambda step: {"loss": 1.0, "lr": 1e-6 * step}, detectors := FiniteFaults())
+    feed(100, lambda step: {"loss": 1.0, "lr": 1e-6 * step}, detectors := Detectors())
     assert detectors.collapses.safe_lr(1.0) == 0.5
 
 
@@ -145,7 +145,7 @@ def test_each_stall_is_given_once_with_its_reason(fields, words):
 
 def test_no_gradient_counts_as_far_as_the_target_is_known_to_hold_something():
     for empty, steps in ((True, []), (None, [pytest.approx(1000, abs=1)]), (False, [35])):
-        found = feed(2000, after(1, gradient=0.0, loss=1.0, empty_target=empty), detectors := FiniteFaults())
+        found = feed(2000, after(1, gradient=0.0, loss=1.0, empty_target=empty), detectors := Detectors())
         assert [stall.step for stall in found] == steps
         assert detectors.stalls.needs_target == (empty is True)
 
@@ -181,7 +181,7 @@ def test_a_schedule_that_ends_far_too_early_is_a_stall():
 def test_the_state_does_not_grow():
     sizes, draw = [], random.Random(0).random
     for steps in (500, 20000):
-        feed(steps, lambda step: {"loss": draw(), "gradient": draw()}, detectors := FiniteFaults())
+        feed(steps, lambda step: {"loss": draw(), "gradient": draw()}, detectors := Detectors())
         sizes.append(len(json.dumps(detectors.state_dict())))
     assert sizes[1] < 1.1 * sizes[0] < 10000
 
@@ -196,7 +196,7 @@ def test_any_numbers_leave_a_state_that_json_can_hold(stretches):
         for loss, size, update, length in stretches
         for _ in range(length)
     ]
-    found = feed(len(steps), lambda step: steps[step - 1], detectors := FiniteFaults())
+    found = feed(len(steps), lambda step: steps[step - 1], detectors := Detectors())
     assert all("nan" not in str(one) for one in found)
     assert json.loads(json.dumps(detectors.state_dict(), allow_nan=False)) == detectors.state_dict()
 

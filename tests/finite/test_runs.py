@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.faults.finite.faulty import FAULTY
 from benchmarks.faults.finite.healthy import HEALTHY
-from monai_nanguard.finite.detectors import FiniteFaults, Signals, Spike
+from monai_nanguard.finite.detectors import Detectors, Signals, Spike
 from tests.finite.signals import record
 
 STALLS = {
@@ -18,7 +18,7 @@ STALLS = {
 
 
 def nominations(run):
-    detectors = FiniteFaults()
+    detectors = Detectors()
     return [(fields["step"], found) for fields in record(run) for found in detectors.observe(Signals(**fields))]
 
 
@@ -46,9 +46,9 @@ def test_the_numbers_of_a_healthy_run_never_show_a_fault(name):
 
 @pytest.mark.parametrize("name", ["mask_of_255-sgd", "hot_voxel-adam", "rate_too_high_for_dice-sgd"])
 def test_resuming_at_every_step_from_json_changes_no_nomination(name):
-    whole, resumed, count = FiniteFaults(), FiniteFaults(), 0
+    whole, resumed, count = Detectors(), Detectors(), 0
     for fields in record(FAULTY[name].make()):
-        text, resumed = json.dumps(resumed.state_dict(), allow_nan=False), FiniteFaults()
+        text, resumed = json.dumps(resumed.state_dict(), allow_nan=False), Detectors()
         resumed.load_state_dict(json.loads(text))
         found = whole.observe(Signals(**fields))
         assert resumed.observe(Signals(**fields)) == found
