@@ -15,7 +15,7 @@ from torch.compiler import is_compiling
 
 from monai_nanguard import torch_compat
 from monai_nanguard.patching import Undo
-from monai_nanguard.torch_compat import never_compiled, passed_over
+from monai_nanguard.torch_compat import never_compiled, skip_frame_in_compile
 
 _replay_lock = threading.RLock()
 
@@ -65,7 +65,7 @@ class _Patch:
         self.owner, self.name = owner, name
         self.original = original = vars(owner)[name]
 
-        @passed_over
+        @skip_frame_in_compile
         def routed(*args: Any, **kwargs: Any) -> Any:
             call = original
             if not is_compiling():

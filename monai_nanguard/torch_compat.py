@@ -246,7 +246,7 @@ def never_compiled(function: F) -> F:
     return cast(F, torch._disable_dynamo(function))
 
 
-def passed_over(function: F) -> F:
+def skip_frame_in_compile(function: F) -> F:
     """The compiler does not start on this function, and still compiles what it calls."""
     frames: Any = torch._C._dynamo.eval_frame
     strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)

@@ -144,7 +144,7 @@ class PredictionCheck:
 
         return call
 
-    @torch_compat.passed_over
+    @torch_compat.skip_frame_in_compile
     def _call(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         outer = self._inside
         if outer is _Inside.IGNORED or active_check.get() is not self:

@@ -15,17 +15,17 @@ from monai_nanguard.data.loading import PartlyLoaded, Unloaded, listed_paths
 from monai_nanguard.data.splitting import CannotSplit, select
 from monai_nanguard.errors import NanGuardError
 from monai_nanguard.evaluation.predictions import CheckPlan, EndStep, PredictionCheck, kinds_in_input, parameterless
-from monai_nanguard.explain.explainer import Context, Explainer, RankReport
+from monai_nanguard.explain.explainer import Explainer, RankReport, RunFacts
 from monai_nanguard.explain.replay import NoReplay, ReplayableStep
 from monai_nanguard.guard.base import GuardState
 from monai_nanguard.incidents.recorder import now
 from monai_nanguard.incidents.records import Incident, Sample
 from monai_nanguard.ranks.votes import world_size
-from monai_nanguard.step.exceptions import always_passes, release_frames
+from monai_nanguard.step.context import StepContext
+from monai_nanguard.step.exceptions import must_propagate, release_frames
 from monai_nanguard.step.fault import Fault
 from monai_nanguard.step.result import StepResult
 from monai_nanguard.step.step import Step, StepInfo, StepRequests
-from monai_nanguard.step.watcher import StepContext
 from monai_nanguard.tensors.fused import device_is_lost, non_finite_kinds
 from monai_nanguard.tensors.nests import shallow_copy
 
@@ -81,7 +81,7 @@ class EvaluationRun:
     """The steps of one run.
 
     Args:
-        context: Gives an explanation its place in the run.
+        run_facts: Gives an explanation its place in the run.
         talks_to_ranks: Whether the step has collectives of its own, or `None` until a step has shown it. Such a step
             must be called exactly once for each batch, and to its end.
         containers: See `CheckPlan`.
@@ -93,16 +93,16 @@ class EvaluationRun:
     def __init__(
         self,
         guard: GuardState,
-        watcher: StepContext,
+        context: StepContext,
         explainer: Explainer,
-        context: Callable[[], Context],
+        run_facts: Callable[[], RunFacts],
         is_inference: bool,
         talks_to_ranks: bool | None,
         containers: tuple[nn.Module, ...] = (),
     ) -> None:
-        self._guard, self.watcher, self._explainer, self._context = guard, watcher, explainer, context
+        self._guard, self.context, self._explainer, self._run_facts = guard, context, explainer, run_facts
         self.is_inference, self.talks_to_ranks = is_inference, talks_to_ranks
-        options, networks = guard.options, watcher.model.parts.networks
+        options, networks = guard.options, context.model.parts.networks
         self.leaves_out = options.policy != "stop" if is_inference else options.bad_cases == "exclude"
         self._plan = CheckPlan(parameterless(networks), containers, reads_early=is_inference)
         self._modules = [module for network in networks for module in network.modules()]
@@ -141,8 +141,8 @@ class EvaluationRun:
         may_train: bool = False,
     ) -> tuple[Any, Attempt]:
         """Call the step. `checked` picks from its output. If it `may_train`, an update makes it a training step."""
-        self._explainer.before_step(self.watcher.model.parts)
-        watch = Step(self.watcher, step, StepRequests(check_weights=self._is_first_step))  # Nothing changes them.
+        self._explainer.before_step(self.context.model.parts)
+        watch = Step(self.context, step, StepRequests(check_weights=self._is_first_step))  # Nothing changes them.
         ends_step = (self.leaves_out or self.is_inference) and self.talks_to_ranks is False
         plan = replace(
             self._plan,
@@ -159,7 +159,7 @@ class EvaluationRun:
                     output, has_returned = call(), True
                     (watch if may_train and watch.updates else check).observe(checked(output))
                 except Exception as error:  # Whatever a bad prediction makes go wrong later is no news.
-                    if always_passes(error) or device_is_lost(self.watcher.model.parts.devices) or not check.is_bad():
+                    if must_propagate(error) or device_is_lost(self.context.model.parts.devices) or not check.is_bad():
                         raise
                     release_frames(error)
                 except EndStep:
@@ -181,7 +181,7 @@ class EvaluationRun:
         """A count of this rank's collectives, or `None` where a change would not show that the step has its own."""
         if world_size() == 1 or self.talks_to_ranks:
             return None
-        wrappers = self.watcher.model.parts.wrappers
+        wrappers = self.context.model.parts.wrappers
         if any(wrapper.will_sync_module_buffers() for wrapper in wrappers):  # Once, after training.
             return None
         return int(torch_compat.collectives_so_far(dist.group.WORLD))
@@ -194,7 +194,7 @@ class EvaluationRun:
         if check.network_failed:  # A label's NaN cannot have done that.
             fields = () if check.input_was_finite else tuple(bad for bad in fields if bad.role != "target")
         fault = replace(fault, symptoms=(*check.symptoms(), *fault.symptoms), bad_fields=fields)
-        can_split = isinstance(again, ReplayableStep) and not (fault.changed_batch or self.watcher.found.draws_data)
+        can_split = isinstance(again, ReplayableStep) and not (fault.changed_batch or self.context.found.draws_data)
         again = check.replayable(again) if isinstance(again, ReplayableStep) else again
         return Attempt(replace(result, fault=fault), again, _damaged(fault), can_split and not self.talks_to_ranks)
 
@@ -218,7 +218,7 @@ class EvaluationRun:
             try:
                 own = try_batch(shallow_copy(part), own_positions)
             except (RuntimeError, ValueError, IndexError) as error:
-                if group is not groups[0] or always_passes(error):
+                if group is not groups[0] or must_propagate(error):
                     raise
                 parts = []  # The step needs batches of the full size, or the first axis was not the samples'.
                 break
@@ -228,9 +228,9 @@ class EvaluationRun:
             self._leave_out(attempt, positions)
 
     def _explain(self, attempt: Attempt, positions: Sequence[int]) -> RankReport:
-        again = self._guard.options.may_replay(attempt.again, self.watcher.found.draws_data)
+        again = self._guard.options.may_replay(attempt.again, self.context.found.draws_data)
         again = NoReplay.RANKS_WAIT if self.talks_to_ranks else again
-        report = self._explainer.explain(attempt.result, again, self._context())
+        report = self._explainer.explain(attempt.result, again, self._run_facts())
         known = (sample for sample in report.incident.samples if sample.index < len(positions))
         samples = tuple(self._sample(positions[sample.index], sample.name) for sample in known)
         return replace(report, incident=replace(report.incident, samples=samples))
@@ -256,17 +256,17 @@ class EvaluationRun:
         self.findings.left_out.append(LeftOut(incident, cases))
 
     def _note_unloaded(self, case: Unloaded, iteration: int, epoch: int) -> None:
-        context, findings = self._context(), self.findings
+        run_facts, findings = self._run_facts(), self.findings
         evidence = {
             "time": now(),
-            "world_size": context.world_size,
+            "world_size": run_facts.world_size,
             "symptom": "a case failed to load",
             "finding": case.reason,
             "files": [case.name],
         }
         samples = (Sample(case.position, case.name),)
         incident = Incident(
-            iteration, epoch, context.rank, "", False, "bad_input", None, samples, evidence, _FOR_UNLOADED
+            iteration, epoch, run_facts.rank, "", False, "bad_input", None, samples, evidence, _FOR_UNLOADED
         )
         findings.cases += 1
         self._guard.last_step_ok = False

@@ -13,7 +13,7 @@ from torch import nn
 from monai_nanguard.data.loading import survive_damaged_cases
 from monai_nanguard.errors import TrainingStopped
 from monai_nanguard.evaluation.run import EvaluationRun, LeftOut, RankFindings
-from monai_nanguard.explain.explainer import Context, Explainer, rank_at_fault, with_action
+from monai_nanguard.explain.explainer import Explainer, RunFacts, rank_at_fault, with_action
 from monai_nanguard.finite.detectors import Trend
 from monai_nanguard.guard.base import GuardState
 from monai_nanguard.guard.messages import described
@@ -24,8 +24,8 @@ from monai_nanguard.logs import logger, printable
 from monai_nanguard.patching import Undo
 from monai_nanguard.ranks.votes import Ranks, RollCall, Votes, own_rank, world_size
 from monai_nanguard.state.discovery import DiscoveredObjects
+from monai_nanguard.step.context import StepContext
 from monai_nanguard.step.exceptions import in_short
-from monai_nanguard.step.watcher import StepContext
 
 EXCLUDED_KEY = "nanguard_excluded"
 # Seconds that a rank which has finished its first validation waits for the others to start theirs.
@@ -99,8 +99,8 @@ class EvaluationSeries:
 
     def begin(self, search: Callable[[], DiscoveredObjects], setting: Setting) -> EvaluationRun:
         guard, training = self._guard, setting.training
-        watcher = StepContext(guard.options, search, is_training=False)
-        if not self._runs and (words := described(watcher.model)) and own_rank() == 0:
+        context = StepContext(guard.options, search, is_training=False)
+        if not self._runs and (words := described(context.model)) and own_rank() == 0:
             logger.info(f"Guarding the {'inference' if setting.is_inference else 'validation'} of {words}.")
         independent = world_size() == 1 or (training is not None and training.is_alone)
         self._roll_call = None if independent else RollCall(setting.name)
@@ -113,13 +113,13 @@ class EvaluationSeries:
             guard.stopped = False
         talks = False if independent or self._was_alone else self._talks_to_ranks
         self.current = EvaluationRun(
-            guard, watcher, self._explainer, self._context, setting.is_inference, talks, setting.containers
+            guard, context, self._explainer, self._run_facts, setting.is_inference, talks, setting.containers
         )
         return self.current
 
-    def _context(self) -> Context:
+    def _run_facts(self) -> RunFacts:
         step = self._earlier_cases + (self.current.findings.cases if self.current else 0)
-        return Context(self._recorder.id, step, Trend(), own_rank(), world_size())
+        return RunFacts(self._recorder.id, step, Trend(), own_rank(), world_size())
 
     def guard_loader(self, undo: list[Undo], loader: Any) -> None:
         """Make a case that fails to load a damaged case. Under the policy "stop", its own error ends the run."""
@@ -146,7 +146,7 @@ class EvaluationSeries:
         if evaluation is None:
             return self.conclusion
         sharded = self._roll_call is not None and self._roll_call.all_present(self._wait)
-        self._ranks = ranks = Ranks(dist.group.WORLD if sharded else None, evaluation.watcher.model.parts.devices)
+        self._ranks = ranks = Ranks(dist.group.WORLD if sharded else None, evaluation.context.model.parts.devices)
         self._was_alone, self._talks_to_ranks, own = not sharded, evaluation.talks_to_ranks, evaluation.findings
         self._earlier_cases += own.cases
         findings = [own]

@@ -31,7 +31,7 @@ _TINY_INPUT = 16
 
 
 @dataclass(frozen=True)
-class Context:
+class RunFacts:
     """Where in its run a step stands.
 
     Attributes:
@@ -102,26 +102,26 @@ class Explainer:
         self._copy = None
         logger.warning(f"save_state is off for this run, since copying the state raised {in_short(error)}.")
 
-    def explain(self, result: StepResult, again: ReplayableStep | NoReplay, context: Context) -> RankReport:
+    def explain(self, result: StepResult, again: ReplayableStep | NoReplay, run_facts: RunFacts) -> RankReport:
         """Explain a step that has a fault. A bad one must have been undone."""
         fault = result.fault
         assert fault is not None
-        history = context.history or History.of(context.trend, context.step)
+        history = run_facts.history or History.of(run_facts.trend, run_facts.step)
         is_late = result.update_applied and result.failed_update is None
         with self._copy.old_weights(result.start.parts) if self._copy and is_late else nullcontext():
-            diagnosis = self._diagnoser.diagnose(result, again, history, context.step)
+            diagnosis = self._diagnoser.diagnose(result, again, history, run_facts.step)
         self._autocast = self._autocast if diagnosis.autocast is None else diagnosis.autocast
         strength = _strength(fault, diagnosis)
-        evidence = self._evidence(result, fault, diagnosis, context)
-        if strength or context.world_size == 1:
-            if file := self._saved_batch(result, fault, diagnosis, context):
+        evidence = self._evidence(result, fault, diagnosis, run_facts)
+        if strength or run_facts.world_size == 1:
+            if file := self._saved_batch(result, fault, diagnosis, run_facts):
                 evidence["batch_file"] = file
-            evidence.update(self._saved_state(Facts(result, fault, history), diagnosis, context))
+            evidence.update(self._saved_state(Facts(result, fault, history), diagnosis, run_facts))
         fix = diagnosis.advice or advice.for_unknown(self._save_state, self._log.folder is not None)
         incident = Incident(
             iteration=result.iteration,
             epoch=result.epoch,
-            rank=context.rank,
+            rank=run_facts.rank,
             action="",
             update_applied=result.update_applied,
             cause=diagnosis.cause,
@@ -152,7 +152,7 @@ class Explainer:
             return ""
         return " BatchNorm at batch size 1 may be the deeper reason: use instance or group normalization."
 
-    def _evidence(self, result: StepResult, fault: Fault, diagnosis: Diagnosis, context: Context) -> dict[str, Any]:
+    def _evidence(self, result: StepResult, fault: Fault, diagnosis: Diagnosis, run_facts: RunFacts) -> dict[str, Any]:
         parts, traits = result.start.parts, fault.traits
         at_fault = {sample.index for sample in diagnosis.samples}
         names = traits.batch.names()
@@ -164,9 +164,9 @@ class Explainer:
         if not result.is_bad and result.has(Outcome.REPAIRED):
             symptom = "non-finite gradient elements under a finite loss were zeroed"
         evidence = {
-            "run": context.run,
+            "run": run_facts.run,
             "time": now(),
-            "world_size": context.world_size,
+            "world_size": run_facts.world_size,
             "symptom": symptom,
             "finding": diagnosis.finding,
             "experiments": diagnosis.experiments,
@@ -174,16 +174,16 @@ class Explainer:
             "traces": list(dict.fromkeys(map(str, stories.values())))[:_FILES_NAMED],
             "blank_input": bool(traits.blank),
             "empty_target": bool(traits.empty),
-            "recent_losses": list(context.trend.losses.recent),
-            "recent_grad_norms": list(context.trend.grad_norms.recent),
+            "recent_losses": list(run_facts.trend.losses.recent),
+            "recent_grad_norms": list(run_facts.trend.grad_norms.recent),
             "learning_rates": list(fault.learning_rates),
-            "lr_factor": context.lr_factor,
+            "lr_factor": run_facts.lr_factor,
             "loss_scale": fault.loss_scale,
             "environment": environment(parts.devices, self._autocast),
         }
         return dict(strict(evidence))
 
-    def _saved_batch(self, result: StepResult, fault: Fault, diagnosis: Diagnosis, context: Context) -> str | None:
+    def _saved_batch(self, result: StepResult, fault: Fault, diagnosis: Diagnosis, run_facts: RunFacts) -> str | None:
         log = self._log
         if not (self._save_batch and log.folder and log.saved_batches < _BATCHES_SAVED):
             return None
@@ -192,20 +192,20 @@ class Explainer:
             record = batch_record(fault.traits.batch, [sample.index for sample in diagnosis.samples], result.iteration)
         except RuntimeError:  # The batch is on a device that is lost.
             return None
-        name = f"{context.run}-rank{context.rank}-{log.saved_batches}-iteration{result.iteration}"
+        name = f"{run_facts.run}-rank{run_facts.rank}-{log.saved_batches}-iteration{result.iteration}"
         return log.folder.save(f"batches/{name}.pt", record)
 
-    def _saved_state(self, facts: Facts, diagnosis: Diagnosis, context: Context) -> dict[str, str]:
+    def _saved_state(self, facts: Facts, diagnosis: Diagnosis, run_facts: RunFacts) -> dict[str, str]:
         """Save the state from before the step, if the incident is of a new kind. Returns the evidence on the file."""
         log, kind = self._log, (diagnosis.cause, diagnosis.origin)
         if not (self._copy and log.folder) or kind in log.saved_states or len(log.saved_states) >= _STATES_SAVED:
             return {}
         try:
-            record = self._copy.record(facts, context.lr_factor)
+            record = self._copy.record(facts, run_facts.lr_factor)
         except Exception as error:  # The batch may be on a device that is lost.
             self._give_up_saving(error)
             return {}
-        rank = f"-rank{context.rank}" if context.rank else ""
+        rank = f"-rank{run_facts.rank}" if run_facts.rank else ""
         file = record and log.folder.save(f"states/iteration{facts.result.iteration}{rank}.pt", record)
         if not file:
             return {}

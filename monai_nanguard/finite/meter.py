@@ -47,7 +47,7 @@ class Meter:
     """
 
     def __init__(self, follower: FiniteFaultMonitor, step: int, batch: Any) -> None:
-        self._follower, self._model, self._batch = follower, follower.watcher.model, batch
+        self._follower, self._model, self._batch = follower, follower.context.model, batch
         self._losses: list[Numbers] = []
         self._outlier: list[Outlier | None] = []
         self._losses_used = 0
@@ -59,9 +59,9 @@ class Meter:
         self.ranges: Ranges | None = None
 
     @property
-    def has_news(self) -> bool:
+    def has_pending_fault(self) -> bool:
         """Whether the ranks have something to talk about after this step."""
-        return self.is_ruinous or self._follower.has_news
+        return self.is_ruinous or self._follower.has_pending_fault
 
     @property
     def needs_target(self) -> bool:
@@ -134,7 +134,7 @@ class Meter:
         if self.skips or (spike := follower.memory.detectors.spikes.suspect(signals)) is None:
             return
         if not self._outlier:
-            name_key, outliers = follower.watcher.options.name_key, follower.memory.outliers
+            name_key, outliers = follower.context.options.name_key, follower.memory.outliers
             self._outlier.append(outliers.find(self._batch, name_key) if is_small(self._batch) else None)
         self.suspicion = Suspicion(spike, self._outlier[0])
         self.skips = can_undo and follower.skips(self.suspicion)

@@ -15,8 +15,8 @@ from monai_nanguard.finite.meter import Meter, Suspicion
 from monai_nanguard.finite.movement import Movement
 from monai_nanguard.finite.outliers import Outlier
 from monai_nanguard.state.snapshots import Snapshots
+from monai_nanguard.step.context import StepContext
 from monai_nanguard.step.result import Outcome, StepResult
-from monai_nanguard.step.watcher import StepContext
 
 _SKIPS_IN_A_ROW = 3  # Without a sample that stands out. A spike that lasts longer is a new level.
 _BLAMED = 10  # Harm that begins within so many steps of a spike is put down to the sample that stood out in it.
@@ -56,7 +56,7 @@ class FiniteFault:
 
 
 class FiniteFaultMonitor:
-    """Serves one watcher. It changes nothing, and talks to no other rank.
+    """Serves one context. It changes nothing, and talks to no other rank.
 
     Attributes:
         troubles: What has been confirmed and waits for an answer.
@@ -64,9 +64,9 @@ class FiniteFaultMonitor:
         has_one_loss: Whether exactly one backward pass made the gradients of the latest update.
     """
 
-    def __init__(self, watcher: StepContext, snapshots: Snapshots) -> None:
-        self.watcher, self._snapshots = watcher, snapshots
-        self.acts = watcher.options.finite_faults == "act"
+    def __init__(self, context: StepContext, snapshots: Snapshots) -> None:
+        self.context, self._snapshots = context, snapshots
+        self.acts = context.options.finite_faults == "act"
         self.memory, self.movement = Memory(), Movement()
         self.troubles: list[FiniteFault] = []
         self.weight_norms: list[float] = []
@@ -81,7 +81,7 @@ class FiniteFaultMonitor:
         self._has_checked_masks = False
 
     @property
-    def has_news(self) -> bool:
+    def has_pending_fault(self) -> bool:
         return bool(self.troubles)
 
     @property
@@ -109,7 +109,7 @@ class FiniteFaultMonitor:
         outlier = suspicion.outlier
         if outlier and (outlier.is_class_label or outlier.names & self._damaged):
             return self.acts
-        most = self.watcher.options.max_consecutive if outlier else _SKIPS_IN_A_ROW
+        most = self.context.options.max_consecutive if outlier else _SKIPS_IN_A_ROW
         return self.acts and suspicion.is_sure and self._skips_in_a_row < most
 
     def count_skip(self) -> None:
@@ -138,7 +138,7 @@ class FiniteFaultMonitor:
         }
 
     def _first_lr(self) -> float | None:
-        return max(self.watcher.model.learning_rates(), default=None)
+        return max(self.context.model.learning_rates(), default=None)
 
     def go_back(self, note: dict[str, Any]) -> None:
         self.memory.detectors.load_state_dict(note["detectors"])
@@ -152,7 +152,7 @@ class FiniteFaultMonitor:
         self.go_back(self.note())
 
     def place_of(self, result: StepResult) -> Place:
-        names = Batch(result.batch, self.watcher.options.name_key).names()
+        names = Batch(result.batch, self.context.options.name_key).names()
         files = tuple(dict.fromkeys(filter(None, names)))[:_FILES_NAMED]
         return Place(result.iteration, result.epoch, result.update_applied, files)
 

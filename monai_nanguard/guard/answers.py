@@ -26,8 +26,8 @@ from monai_nanguard.ranks.votes import Votes, own_rank, world_size
 from monai_nanguard.state.checkpoint import checkpoint_of
 from monai_nanguard.state.snapshot import Snapshot
 from monai_nanguard.state.snapshots import Snapshots
+from monai_nanguard.step.context import StepContext
 from monai_nanguard.step.result import StepResult
-from monai_nanguard.step.watcher import StepContext
 
 _FILES_SAVED = 3
 _FILES_LISTED = 100
@@ -54,13 +54,13 @@ class _Told:
 
 
 class Answers:
-    """Serves one watcher. Every rank calls the same method after the same step."""
+    """Serves one context. Every rank calls the same method after the same step."""
 
     def __init__(
-        self, guard: GuardState, recorder: Recorder, stopping: Stopping, watcher: StepContext, snapshots: Snapshots
+        self, guard: GuardState, recorder: Recorder, stopping: Stopping, context: StepContext, snapshots: Snapshots
     ) -> None:
         self._guard, self._recorder, self._stopping = guard, recorder, stopping
-        self._follower, self._snapshots, self._watcher = FiniteFaultMonitor(watcher, snapshots), snapshots, watcher
+        self._follower, self._snapshots, self._context = FiniteFaultMonitor(context, snapshots), snapshots, context
         snapshots.note, snapshots.on_restore = self._follower.note, self._follower.go_back
         self._skipped_files: dict[str, None] = {}
 
@@ -117,14 +117,14 @@ class Answers:
         self, meter: Meter, result: StepResult, again: ReplayableStep | NoReplay | None, trend: Trend, may_settle: bool
     ) -> tuple[str, Snapshot] | None:
         """Add a step that was not undone. Returns the action and the snapshot, if the run then went back to one."""
-        follower, watcher = self._follower, self._watcher
-        again = again and watcher.options.may_replay(again, watcher.found.draws_data)
+        follower, context = self._follower, self._context
+        again = again and context.options.may_replay(again, context.found.draws_data)
         follower.observe(
             meter, result, again if follower.acts and isinstance(again, ReplayableStep) and again.is_whole else None
         )
         # The other ranks hear of a trouble in the next step's vote, which saves a collective in every step.
-        has_news = follower.has_news if watcher.ranks.size == 1 else result.has_news
-        return self._settle(trend) if has_news and may_settle else None
+        has_pending_fault = follower.has_pending_fault if context.ranks.size == 1 else result.has_pending_fault
+        return self._settle(trend) if has_pending_fault and may_settle else None
 
     def _settle(self, trend: Trend) -> tuple[str, Snapshot] | None:
         own, self._follower.troubles = self._follower.troubles, []
@@ -185,7 +185,7 @@ class Answers:
 
     def _agreed_snapshot(self, ways: Sequence[RollbackTarget]) -> Snapshot | None:
         snapshot = self._snapshots.before(min(way.calm for way in ways))
-        return snapshot if all(self._watcher.ranks.gather(snapshot is not None)) else None
+        return snapshot if all(self._context.ranks.gather(snapshot is not None)) else None
 
     def _roll_back(self, harmful: list[_Told], snapshot: Snapshot) -> str:
         guard, tally, incident = self._guard, self._recorder.tally, harmful[0].incident
@@ -212,7 +212,7 @@ class Answers:
         snapshot = self._snapshots.before(told.trouble.calm)
         if not (folder and snapshot) or snapshot.iteration > told.trouble.calm:
             return None
-        is_writer = own_rank() == 0 or self._watcher.ranks.size == 1
+        is_writer = own_rank() == 0 or self._context.ranks.size == 1
         if snapshot.saved_as is None and is_writer and guard.states_saved < _FILES_SAVED:
             guard.states_saved += 1
             state = guard.state_dict()
@@ -220,7 +220,7 @@ class Answers:
             with suppress(Exception):  # An alert must not end a run. The folder warns of a disk that fails.
                 content = {"iteration": snapshot.iteration, "guard": state}
                 name = f"before_{told.incident.iteration}.pt"
-                snapshot.saved_as = folder.save(name, {**content, **checkpoint_of(self._watcher.model, snapshot)})
+                snapshot.saved_as = folder.save(name, {**content, **checkpoint_of(self._context.model, snapshot)})
         return snapshot.saved_as
 
     def _gather(self, troubles: list[FiniteFault], trend: Trend) -> list[_Told]:
@@ -229,7 +229,7 @@ class Answers:
             _Told(one, self._incident(one, trend), replace(self._way_back(one.calm, one.lr), outlier=one.outlier))
             for one in troubles
         ]
-        ranks = self._watcher.ranks.gather((self._recorder.id, own))
+        ranks = self._context.ranks.gather((self._recorder.id, own))
         self._recorder.id = ranks[0][0]
         return sorted((one for _, told in ranks for one in told), key=lambda one: not one.incident.samples)
 
@@ -243,9 +243,9 @@ class Answers:
             "files": place.files,
             "recent_losses": list(trend.losses.recent),
             "recent_grad_norms": list(trend.grad_norms.recent),
-            "learning_rates": self._watcher.model.learning_rates(),
+            "learning_rates": self._context.model.learning_rates(),
             "lr_factor": self._guard.counters.lr_factor,
-            "environment": environment(self._watcher.model.parts.devices, None),
+            "environment": environment(self._context.model.parts.devices, None),
         }
         incident = Incident(place.iteration, place.epoch, own_rank(), "", place.update_applied, words.cause)
         return replace(

@@ -22,8 +22,8 @@ from monai_nanguard.state.snapshot import Snapshot
 from monai_nanguard.state.snapshots import Snapshots
 from monai_nanguard.state.training_state import TrainingState
 from monai_nanguard.step.checks import is_usable
+from monai_nanguard.step.context import StepContext
 from monai_nanguard.step.exceptions import in_short
-from monai_nanguard.step.watcher import StepContext
 
 _numbers = itertools.count()
 _identities: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
@@ -60,8 +60,8 @@ class Stopping:
         is_repeat: Whether the program has caught a stop of this model, and gone on with nothing changed.
         is_held: Whether the program goes on, while the model stays as it is.
         is_alone: Whether no other rank hears of the stop, so that this one must write `last_good.pt`.
-        watcher: That of the run, once it has met its networks.
-        snapshots: Those of that watcher's networks.
+        context: That of the run, once it has met its networks.
+        snapshots: Those of that context's networks.
     """
 
     def __init__(self, guard: GuardState, recorder: Recorder, is_plain_loop: bool) -> None:
@@ -69,16 +69,16 @@ class Stopping:
         self.is_repeat = False
         self.error: TrainingStopped | None = None
         self.is_finite, self.is_alone, self.is_held = True, False, False
-        self.watcher: StepContext | None = None
+        self.context: StepContext | None = None
         self.snapshots: Snapshots | None = None
 
     @property
     def spares_program(self) -> bool:
         """Whether giving up costs only this model, as one trial of a sweep."""
         guard = self._guard
-        if not (guard.is_unedited and self.watcher) or guard.options.policy == "stop" or guard.options.raise_on_stop:
+        if not (guard.is_unedited and self.context) or guard.options.policy == "stop" or guard.options.raise_on_stop:
             return False
-        return bool(guard.trained_models - {identity_of(self.watcher.model)})
+        return bool(guard.trained_models - {identity_of(self.context.model)})
 
     def for_validation(self, reason: str, incident: Incident, iteration: int, epoch: int) -> None:
         """The incident of the void validation has been recorded."""
@@ -110,8 +110,8 @@ class Stopping:
         )
         self._recorder.tally.stop_reason, self._guard.stopped = reason, True
         self.error = TrainingStopped(str(incident))
-        if self._is_plain_loop and self.watcher and not is_lost and self._guard.options.policy != "stop":
-            self._guard.last_stop = fingerprint_of(self.watcher.model)
+        if self._is_plain_loop and self.context and not is_lost and self._guard.options.policy != "stop":
+            self._guard.last_stop = fingerprint_of(self.context.model)
         self._recorder.record(incident, self._guard.log)
 
     def save_after_error(self, iteration: int) -> None:
@@ -121,15 +121,15 @@ class Stopping:
 
     def _save_last_good(self, iteration: int, is_lost: bool) -> dict[str, Any]:
         """Write `last_good.pt`. Returns the evidence on it."""
-        folder, watcher, snapshots = self._guard.log.folder, self.watcher, self.snapshots
+        folder, context, snapshots = self._guard.log.folder, self.context, self.snapshots
         if (
             folder is None
-            or watcher is None
+            or context is None
             or snapshots is None
-            or not (own_rank() == 0 or self.is_alone or watcher.ranks.size == 1)
+            or not (own_rank() == 0 or self.is_alone or context.ranks.size == 1)
         ):
             return {}
-        model = watcher.model
+        model = context.model
         is_good = not is_lost and is_usable(model)
         snapshot = None if is_good else snapshots.newest
         if not (model.parts.networks or model.parts.optimizers) or not (is_good or snapshot):

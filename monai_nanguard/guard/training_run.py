@@ -8,7 +8,7 @@ from copy import deepcopy
 from dataclasses import replace
 
 from monai_nanguard.errors import TrainingStopped
-from monai_nanguard.explain.explainer import Context, Explainer, RankReport, rank_at_fault, with_action
+from monai_nanguard.explain.explainer import Explainer, RankReport, RunFacts, rank_at_fault, with_action
 from monai_nanguard.explain.replay import NoReplay, ReplayableStep
 from monai_nanguard.finite.detectors import Trend
 from monai_nanguard.finite.memory import Memory
@@ -27,10 +27,10 @@ from monai_nanguard.state.discovery import DiscoveredObjects
 from monai_nanguard.state.loaded_weights import LoadedWeights
 from monai_nanguard.state.snapshots import Snapshots
 from monai_nanguard.step.checks import is_usable
+from monai_nanguard.step.context import StepContext
 from monai_nanguard.step.exceptions import in_short
 from monai_nanguard.step.result import Outcome, StepResult, Update
 from monai_nanguard.step.step import Step, StepInfo, StepRequests
-from monai_nanguard.step.watcher import StepContext
 from monai_nanguard.tensors.fused import device_is_lost
 
 _ALL_MEASURED = 256
@@ -58,7 +58,7 @@ class TrainingRun:
             guard.counters = policy.Counters()
         guard.stopped, guard.last_step_ok = False, True
         self.recorder = Recorder(guard.log.folder, own_rank())
-        self.watcher: StepContext | None = None
+        self.context: StepContext | None = None
         self.watch: Step | None = None
         self.action: str | None = None
         self._stopping = Stopping(guard, self.recorder, is_plain_loop)
@@ -104,32 +104,32 @@ class TrainingRun:
     @property
     def is_alone(self) -> bool:
         """Whether it is known that no other rank trains the same networks."""
-        return self.watcher is not None and self.watcher.ranks.size == 1
+        return self.context is not None and self.context.ranks.size == 1
 
     def prepare(self) -> StepContext:
         """Meet the networks. This waits for the first step, since a run may start by loading weights."""
-        if self.watcher is None or self.watcher.is_outdated:
-            if self.watcher:
-                self.watcher.close()
+        if self.context is None or self.context.is_outdated:
+            if self.context:
+                self.context.close()
                 self._trend = Trend()
-            self.watcher = StepContext(self.guard.options, self._search, is_training=True)
-            self._snapshots = Snapshots(self.guard.options, self.watcher.model, self.watcher.copies)
-            self._loaded = LoadedWeights(self.watcher.model)
-            self._stopping.watcher, self._stopping.snapshots = self.watcher, self._snapshots
+            self.context = StepContext(self.guard.options, self._search, is_training=True)
+            self._snapshots = Snapshots(self.guard.options, self.context.model, self.context.copies)
+            self._loaded = LoadedWeights(self.context.model)
+            self._stopping.context, self._stopping.snapshots = self.context, self._snapshots
             if self.guard.options.finite_faults != "ignore":
-                self._finite = Answers(self.guard, self.recorder, self._stopping, self.watcher, self._snapshots)
+                self._finite = Answers(self.guard, self.recorder, self._stopping, self.context, self._snapshots)
                 self._finite.resume(self._memory or Memory())
             self._memory = None
-        return self.watcher
+        return self.context
 
     def announce(self) -> None:
-        watcher = self.prepare()
-        if self._announced_for is watcher.model.all_weights:
+        context = self.prepare()
+        if self._announced_for is context.model.all_weights:
             return
-        words = messages.described(watcher.model)
-        if words != self._announced and (watcher.ranks.size == 1 or own_rank() == 0):
-            messages.announce(watcher.model, self.guard.options.policy, watcher.ranks.size)
-        self._announced, self._announced_for = words, watcher.model.all_weights
+        words = messages.described(context.model)
+        if words != self._announced and (context.ranks.size == 1 or own_rank() == 0):
+            messages.announce(context.model, self.guard.options.policy, context.ranks.size)
+        self._announced, self._announced_for = words, context.model.all_weights
 
     @contextmanager
     def step(self, step: StepInfo, again: ReplayableStep | NoReplay) -> Iterator[Step]:
@@ -148,21 +148,21 @@ class TrainingRun:
 
     def begin_step(self, step: StepInfo) -> Step:
         self.clean_up_after_bad_step()
-        watcher = self.prepare()
-        watcher.model.refresh()
+        context = self.prepare()
+        context.model.refresh()
         share = self._loaded.share_loaded()
         # Where the optimizer steps outside the guarded code, each of its updates would look like a load.
-        if share and (self._has_reached_optimizer or not watcher.accumulation.accumulates):
+        if share and (self._has_reached_optimizer or not context.accumulation.accumulates):
             self._start_history(is_whole=share > 0.75)
         self._pass_length, self._needs_cleaning, self.guard.resumed = step.pass_length, False, False
         meter = self._finite.begin_step(step.iteration, step.batch) if self._finite else None
         self._snapshots.take_first(step.iteration - 1, self._trend)
         if not self.recorder.tally.steps:
-            watcher.copies.search()
+            context.copies.search()
             self._stopping.is_repeat = self.guard.last_stop is not None and self.guard.last_stop == fingerprint_of(
-                watcher.model
+                context.model
             )
-        self._explainer.before_step(watcher.model.parts)
+        self._explainer.before_step(context.model.parts)
         number = self.recorder.tally.steps + 1
         extras = StepRequests(
             lr_factor=self.guard.counters.lr_factor,
@@ -172,7 +172,7 @@ class TrainingRun:
             lr_cap=self.guard.counters.lr_cap,
             meter=meter,
         )
-        watch = Step(watcher, step, extras)
+        watch = Step(context, step, extras)
         watch.must_veto = self._stop_request is not None or self.is_held
         self._signals.install(self._make_finite)
         return watch
@@ -192,16 +192,16 @@ class TrainingRun:
 
     def clean_up_after_bad_step(self) -> None:
         """The lines after a bad step still run, and may have carried its NaN into a buffer or into `also_restore`."""
-        if self._needs_cleaning and self.watcher:
-            self.watcher.put_back_bad_buffers()
+        if self._needs_cleaning and self.context:
+            self.context.put_back_bad_buffers()
             self._snapshots.restore_non_finite_extras()
 
     def _make_finite(self) -> None:
         """In the middle of a step, before a signal handler of the program's saves a checkpoint."""
-        if watcher := self.watcher:
-            watcher.restore_bad_buffers()
+        if context := self.context:
+            context.restore_bad_buffers()
             self._snapshots.restore_non_finite_extras()
-            if self._snapshots.newest and not is_usable(watcher.model):
+            if self._snapshots.newest and not is_usable(context.model):
                 self._snapshots.newest.restore()
 
     def cancel_step(self) -> None:
@@ -220,10 +220,10 @@ class TrainingRun:
         if watch.outputs.other_bad_losses and not result.is_bad and not self._warned_of_second_loss:
             self._warned_of_second_loss = True
             messages.warn_of_second_loss(watch.outputs.other_bad_losses[0], result.iteration)
-        if watch.error_beyond_help:
+        if watch.unrecoverable_error:
             # The other ranks wait in a collective, and only the end of this process frees them.
             self.stop_after(result, NoReplay.RANKS_WAIT, "one rank raised where the others cannot be told")
-            raise watch.error_beyond_help
+            raise watch.unrecoverable_error
         if not watch.step.continues:
             self._earlier = self.guard.counters, result.updates
         elif self.action:  # The earlier part was bad, and has been answered.
@@ -237,12 +237,12 @@ class TrainingRun:
 
     def act(self, result: StepResult, again: ReplayableStep | NoReplay, watch: Step | None = None) -> str | None:
         """Count a step, and answer a bad one by the policy. Returns the action, or `None` for a good step."""
-        assert self.watcher is not None
+        assert self.context is not None
         norms = result.measures.weight_norms
         if watch and watch.meter and watch.meter.weights_replaced and self._loaded.are_usable(norms or ()):
             self._start_history(is_whole=False)
         if result.is_bad or self.recorder.tally.steps % _SEARCH_EVERY == 0:
-            self.watcher.copies.search()
+            self.context.copies.search()
         action = self._answer(result, again, watch)
         self._loaded.note(None if action else norms)
         return action
@@ -285,23 +285,23 @@ class TrainingRun:
             self.recorder.record(with_action(incident, "repaired", self.recorder.id), guard.log)
         elif result.traits:
             count_traits(tally, "overflow" if overflowed else "good", result.traits.names())
-        if result.update_applied and guard.is_unedited and len(guard.trained_models) < 2 and self.watcher:
-            guard.trained_models.add(identity_of(self.watcher.model))
+        if result.update_applied and guard.is_unedited and len(guard.trained_models) < 2 and self.context:
+            guard.trained_models.add(identity_of(self.context.model))
         tally.overflows += overflowed
         if not overflowed:
             guard.counters = policy.after_good_step(guard.counters)
         self._trend.add(measures.loss, measures.grad_norm, measures.weight_norm)
 
     def _keep_snapshots(self, result: StepResult) -> None:
-        assert self.watcher is not None
+        assert self.context is not None
         guard, tally = self.guard, self.recorder.tally
         self._snapshots.take_first(result.iteration, self._trend)
-        has_optimizers = bool(self.watcher.model.parts.optimizers)
+        has_optimizers = bool(self.context.model.parts.optimizers)
         is_due = self._snapshots.is_due and (result.reached_optimizer or not has_optimizers)
         self._snapshots.count_good_step()
         if is_due:
             own = self._finite.votes_on_snapshot(result.iteration) if self._finite else Votes()
-            votes = self.watcher.ranks.agree(
+            votes = self.context.ranks.agree(
                 replace(own, loss_is_rising=own.loss_is_rising or not self._trend.is_calm())
             )
             if not votes.loss_is_rising and self._snapshots.take(
@@ -312,7 +312,7 @@ class TrainingRun:
             messages.warn_of_idle_optimizers(_PATIENCE)
 
     def _after_bad_step(self, result: StepResult, again: ReplayableStep | NoReplay) -> str:
-        assert self.watcher is not None
+        assert self.context is not None
         guard, tally = self.guard, self.recorder.tally
         put_back = self._snapshots.restore_non_finite_extras()
         ranks = self._gather(result, again)
@@ -334,7 +334,7 @@ class TrainingRun:
         if snapshot:
             self._trend = deepcopy(snapshot.trend)
             tally.rollbacks += decision.action == "rolled_back"
-        incident = with_action(incident, "", self.recorder.id, left_non_finite=self.watcher.model.bad_frozen_weights())
+        incident = with_action(incident, "", self.recorder.id, left_non_finite=self.context.model.bad_frozen_weights())
         if decision.action == "stopped":
             self._stopping.is_finite = decision.restore or not bad_step.ruined
             self._stopping.for_bad_step(incident, decision.reason, snapshot)
@@ -348,16 +348,16 @@ class TrainingRun:
         self.recorder.record(with_action(incident, action, self.recorder.id, outcome=outcome), guard.log)
         return "rolled_back" if action == "rolled_back" else "skipped"
 
-    def context(self, step: int, trend: Trend) -> Context:
-        return Context(self.recorder.id, step, trend, own_rank(), world_size(), self.guard.counters.lr_factor)
+    def run_facts(self, step: int, trend: Trend) -> RunFacts:
+        return RunFacts(self.recorder.id, step, trend, own_rank(), world_size(), self.guard.counters.lr_factor)
 
     def _report(self, result: StepResult, again: ReplayableStep | NoReplay) -> RankReport:
-        assert self.watcher is not None
-        again = self.guard.options.may_replay(again, self.watcher.found.draws_data)
-        return self._explainer.explain(result, again, self.context(self.recorder.tally.steps, self._trend))
+        assert self.context is not None
+        again = self.guard.options.may_replay(again, self.context.found.draws_data)
+        return self._explainer.explain(result, again, self.run_facts(self.recorder.tally.steps, self._trend))
 
     def _gather(self, result: StepResult, again: ReplayableStep | NoReplay) -> list[Gathered]:
-        assert self.watcher is not None
+        assert self.context is not None
         assert result.fault is not None
         snapshots, report = self._snapshots, self._report(result, again)
         follows_large_update = self._finite is not None and self._finite.follows_large_update
@@ -371,7 +371,7 @@ class TrainingRun:
             is_explained_by_batch(result.fault, report, self.recorder.tally, follows_large_update),
             self._pass_length(),
         )
-        ranks = self.watcher.ranks.gather(own)
+        ranks = self.context.ranks.gather(own)
         self.recorder.id = ranks[0].run_id
         return ranks
 
@@ -384,21 +384,21 @@ class TrainingRun:
     def recover(self, step: StepInfo, error: BaseException) -> None:
         """Leave a finite state behind an exception that ends the step, since a handler may save a checkpoint."""
         self._signals.remove()
-        if self.watcher is None or self.stop:
+        if self.context is None or self.stop:
             return
         self.recorder.tally.died_of = in_short(error) if isinstance(error, Exception) else None
-        if device_is_lost(self.watcher.model.parts.devices):
+        if device_is_lost(self.context.model.parts.devices):
             self._after_lost_device(step, error)
             return
         with suppress(RuntimeError):  # The first exception is the one to report.
-            self.watcher.tidy_up()
+            self.context.restore_after_error()
             self._snapshots.restore_non_finite_extras()
-            if self._snapshots.newest and not is_usable(self.watcher.model):
+            if self._snapshots.newest and not is_usable(self.context.model):
                 self._snapshots.restore()
 
     def _after_lost_device(self, step: StepInfo, error: BaseException) -> None:
-        assert self.watcher is not None
-        result = self.watcher.result_without_device(step.batch, step.iteration, step.epoch, in_short(error))
+        assert self.context is not None
+        result = self.context.result_without_device(step.batch, step.iteration, step.epoch, in_short(error))
         self.stop_after(result, NoReplay.DEVICE_LOST, "the device takes no more work", is_lost=True)
 
     def stop_after(
@@ -415,7 +415,7 @@ class TrainingRun:
 
     def request_stop(self, reason: str, incident: Incident, iteration: int, epoch: int, all_ranks_know: bool) -> None:
         """Stop because of a validation: now, or at the next step if the other ranks have yet to hear of it."""
-        if all_ranks_know or self.watcher is None or self.is_alone:
+        if all_ranks_know or self.context is None or self.is_alone:
             self._stopping.for_validation(reason, incident, iteration, epoch)
         else:
             self._stop_request = reason, incident
@@ -442,16 +442,16 @@ class TrainingRun:
 
     def release(self) -> None:
         """Let go of the networks and the snapshots, without the garbage collector. The next step meets them again."""
-        if self.watcher:
-            self.watcher.close()
+        if self.context:
+            self.context.close()
             self._snapshots.close()
             del self._snapshots, self._loaded
         self._memory = self._finite.memory if self._finite else self._memory
-        self.watcher = self._stopping.watcher = self._stopping.snapshots = self._finite = self._announced_for = None
+        self.context = self._stopping.context = self._stopping.snapshots = self._finite = self._announced_for = None
         self._earlier, self._pass_length = (self.guard.counters, ()), lambda: None
 
     def close(self) -> None:
         self._signals.remove()
-        if self.watcher:
-            self.watcher.close()
+        if self.context:
+            self.context.close()
         self.recorder.close()

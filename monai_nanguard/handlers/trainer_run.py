@@ -44,10 +44,10 @@ class TrainerRun:
 
     @property
     def optimizers(self) -> list[Any]:
-        return self.guarded.watcher.model.parts.optimizers if self.guarded.watcher else []
+        return self.guarded.context.model.parts.optimizers if self.guarded.context else []
 
     def ends_window(self) -> bool | None:
-        return self.guarded.watcher.found.ends_window() if self.guarded.watcher else None
+        return self.guarded.context.found.ends_window() if self.guarded.context else None
 
     def step(self, step: StepInfo, again: ReplayableStep | NoReplay) -> AbstractContextManager[Step]:
         return self.guarded.step(step, again)
@@ -77,8 +77,8 @@ class TrainerRun:
             self._has_been_good = True
             self._call(internals.handlers(self.engine, event), event, args, kwargs)
             self._last_good, self._is_stand_in = (state.batch, state.output), False
-            watcher = self.guarded.watcher
-            if watcher and any(device.type != "cpu" for device in watcher.model.parts.devices):
+            context = self.guarded.context
+            if context and any(device.type != "cpu" for device in context.model.parts.devices):
                 self._last_good = without_large_device_tensors(self._last_good)
         elif event == Events.EPOCH_COMPLETED:
             if not self.guarded.stop and (self._good_steps or not self._bad_steps):

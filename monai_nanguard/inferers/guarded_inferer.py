@@ -15,7 +15,7 @@ from torch import nn
 from monai_nanguard.batches.batch import Batch
 from monai_nanguard.errors import ArgumentTypeError, BadVolumeError
 from monai_nanguard.evaluation.predictions import CheckPlan, PredictionCheck, active_check, kinds_in_input
-from monai_nanguard.explain.explainer import Context, Explainer
+from monai_nanguard.explain.explainer import Explainer, RunFacts
 from monai_nanguard.explain.precision import widened
 from monai_nanguard.explain.replay import NoReplay, ReplayableStep
 from monai_nanguard.finite.detectors import Trend
@@ -24,8 +24,8 @@ from monai_nanguard.incidents.recorder import IncidentLog
 from monai_nanguard.incidents.records import some
 from monai_nanguard.logs import logger, printable
 from monai_nanguard.state.discovery import discover
+from monai_nanguard.step.context import StepContext
 from monai_nanguard.step.step import Step, StepInfo, StepRequests
-from monai_nanguard.step.watcher import StepContext
 from monai_nanguard.tensors.fused import HALF
 from monai_nanguard.torch_compat import open_autocasts
 
@@ -140,14 +140,14 @@ def _files(names: list[str | None]) -> str:
 
 def _error(batch: Batch, network: Any, check: PredictionCheck, again: ReplayableStep | None) -> BadVolumeError:
     """Find the cause as a guard does, from a step that has the symptoms and does nothing."""
-    watcher = StepContext(Guard()._state.options, partial(discover, network), is_training=False)
-    watch = Step(watcher, StepInfo(batch.nest, 1), StepRequests())
+    context = StepContext(Guard()._state.options, partial(discover, network), is_training=False)
+    watch = Step(context, StepInfo(batch.nest, 1), StepRequests())
     with watch.watching():
         watch.must_veto = True
     assert watch.result.fault is not None
     result = replace(watch.result, fault=replace(watch.result.fault, symptoms=tuple(check.symptoms())))
     replay = check.replayable(again) if again else NoReplay.SWITCHED_OFF
-    found = Explainer(IncidentLog(), False, False).explain(result, replay, Context("", 1, Trend())).incident
+    found = Explainer(IncidentLog(), False, False).explain(result, replay, RunFacts("", 1, Trend())).incident
     lines = [f"{_files([sample.name for sample in found.samples] or batch.names())}: {check.symptoms()[0]}."]
     if again or found.cause != "unknown":
         lines += [

@@ -71,7 +71,7 @@ def _wait_for(kind: type, names: tuple[str, ...]) -> None:
         hooks.intercept(_waiting, kind, name, partial(_first_use, kind, name))
 
 
-@torch_compat.passed_over
+@torch_compat.skip_frame_in_compile
 def _first_use(kind: type, name: str, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not _waiting:
         return call(*args, **kwargs)

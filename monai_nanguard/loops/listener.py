@@ -15,7 +15,7 @@ from monai_nanguard.hooks import hookable
 from monai_nanguard.loops.step_finder import StepFinder
 from monai_nanguard.patching import Undo
 from monai_nanguard.step.accumulation import FIRST_STEPS
-from monai_nanguard.step.exceptions import always_passes
+from monai_nanguard.step.exceptions import must_propagate
 
 
 class LoopListener:
@@ -40,7 +40,7 @@ class LoopListener:
             for kind in (Optimizer, nn.Module):
                 hooks.intercept(undo, kind, "zero_grad", self._zero_grad)
 
-    @torch_compat.passed_over
+    @torch_compat.skip_frame_in_compile
     def _zero_grad(self, zero_grad: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self.loop.cleared_first |= self.loop.step is None or not self.loop.step.did_backward
         zero_grad(*args, **kwargs)
@@ -53,7 +53,7 @@ class LoopListener:
         finally:
             self.loop.depth -= 1
 
-    @torch_compat.passed_over
+    @torch_compat.skip_frame_in_compile
     def _module_call(self, call: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         loop = self.loop
         if loop.depth or not self._hears():
@@ -63,7 +63,7 @@ class LoopListener:
         try:
             output = call(module, *args, **kwargs)
         except Exception as error:
-            if loop.step and loop.is_unedited and not always_passes(error):  # The script may catch it and go on.
+            if loop.step and loop.is_unedited and not must_propagate(error):  # The script may catch it and go on.
                 loop.step.error = error
             raise
         finally:
@@ -112,7 +112,7 @@ class LoopListener:
         finally:
             loop.depth -= 1
 
-    @torch_compat.passed_over
+    @torch_compat.skip_frame_in_compile
     def _scale(self, scale: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
         self._note_scaled(outputs)
         return scale(scaler, outputs)
@@ -123,7 +123,7 @@ class LoopListener:
             self._scaled = [outputs]
             self.loop.recording.note_loss(outputs)
 
-    @torch_compat.passed_over
+    @torch_compat.skip_frame_in_compile
     def _scaler_step(self, step: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         self._note_scaler_step(scaler, optimizer)
         return step(scaler, optimizer, *args, **kwargs)
@@ -141,5 +141,5 @@ class LoopListener:
         if hookable(optimizer) is optimizer and self._hears():
             closure = args[1] if len(args) > 1 else kwargs.get("closure")
             self.safely(self.loop.calls_optimizer, optimizer, callable(closure))
-            if self.loop.step and optimizer in self.loop.step.watch.watcher.model.parts.optimizers:
+            if self.loop.step and optimizer in self.loop.step.watch.context.model.parts.optimizers:
                 self.loop.step.watch.meet(optimizer)

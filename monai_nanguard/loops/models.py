@@ -62,7 +62,7 @@ class Model:
 
     def note_weights(self) -> None:
         """Once the model trains, one weight is enough to show that all have been moved or loaded."""
-        weights = self.run.watcher.model.all_weights if self.run.watcher else []
+        weights = self.run.context.model.all_weights if self.run.context else []
         weights = weights[-1:] if self.has_trained else weights
         self._weights = [(w, (w.device, w.dtype), torch_compat.version_of(w)) for w in weights]
 
@@ -79,8 +79,8 @@ class Model:
     def catch_up(self) -> None:
         """Before a step, take note of what the program has done to the weights."""
         self.was_reloaded |= self._was_written()
-        if (watcher := self.run.watcher) and self.needs_new_start():
-            parts, watcher.is_outdated = watcher.model.parts, True
+        if (context := self.run.context) and self.needs_new_start():
+            parts, context.is_outdated = context.model.parts, True
             self.found.networks, self.found.optimizers = list(parts.networks), list(parts.optimizers)
 
 
@@ -113,7 +113,7 @@ class Models:
 
     def new(self) -> Model:
         """A model that the program has dropped must leave the device before the next one trains."""
-        for alone in [model for model in self._active if model.run.watcher is None or model.run.is_alone]:
+        for alone in [model for model in self._active if model.run.context is None or model.run.is_alone]:
             alone.release()
             self._active.remove(alone)
         if self._active:  # Ranks must keep the same snapshots, and the others may not have this new model.
@@ -141,9 +141,9 @@ class Models:
 
     def drop(self, model: Model, is_done: bool = False) -> None:
         """The next step of its networks starts a new run. If it `is_done`, they then count as another model."""
-        if is_done and model.run.watcher:
-            forget_identity(model.run.watcher.model)
-        for optimizer in model.run.watcher.model.parts.optimizers if model.run.watcher else ():
+        if is_done and model.run.context:
+            forget_identity(model.run.context.model)
+        for optimizer in model.run.context.model.parts.optimizers if model.run.context else ():
             vars(optimizer).pop(_ANCHOR, None)
         self._all.discard(model)
         self._active.discard(model)

@@ -35,7 +35,7 @@ class OpenStep:
         is_training: Whether it has done so in training mode and with gradients.
         awaits_update: Whether a scaler has stepped, so that the step goes on until the scaler's update.
         error: What a network raised. The script may have caught it.
-        set_aside: Its calls, once the loop has turned to other work and the step must wait for the other ranks.
+        deferred_recording: Its calls, once the loop has turned to other work and the step must wait for the other ranks.
         starts_fold: Whether it trains reloaded weights with a new optimizer.
     """
 
@@ -53,13 +53,13 @@ class OpenStep:
         self.has_loader = self.is_training = self.calls_trained = self.did_backward = self.awaits_update = False
         self.last_loss: Tensor | None = None
         self.error: Exception | None = None
-        self.set_aside: Recording | None = None
+        self.deferred_recording: Recording | None = None
         self.starts_fold = False
 
     @property
     def needs_all_ranks(self) -> bool:
         """Whether its end is a collective, which must not happen where one rank goes on alone, as to validate."""
-        return self.did_backward and self.watch.watcher.ranks.size > 1
+        return self.did_backward and self.watch.context.ranks.size > 1
 
     @property
     def was_trial(self) -> bool:
@@ -69,16 +69,16 @@ class OpenStep:
     def is_of_another(self, model: Model | None) -> bool:
         """Whether it began as another model's, with a frozen network that several may share. `None` is a new model."""
         is_settled = self.calls_trained or self.did_backward or self.model is model
-        return not is_settled and bool(model or self.watch.watcher.model.parts.optimizers)
+        return not is_settled and bool(model or self.watch.context.model.parts.optimizers)
 
     def add_network(self, network: nn.Module) -> None:
         if network in self.called:
             return
         self.called.append(network)
         self._models.add_network(self.model, network)
-        watcher = self.watch.watcher
-        if network not in watcher.model.parts.networks and not watcher.options.networks:
-            watcher.add_network(network, [] if watcher.options.optimizers else self._networks.optimizers_of(network))
+        context = self.watch.context
+        if network not in context.model.parts.networks and not context.options.networks:
+            context.add_network(network, [] if context.options.optimizers else self._networks.optimizers_of(network))
             self.model.note_weights()
 
     def adopt(self, optimizer: Optimizer, is_temporary: bool) -> bool:
@@ -86,11 +86,11 @@ class OpenStep:
 
         That is one which the iteration has made for bare tensors of its own, as for adversarial noise.
         """
-        state, model = self.watch.watcher.model, self.model
+        state, model = self.watch.context.model, self.model
         if optimizer in state.parts.optimizers:
             return True
         has_own_weights = state.is_stepped_by(optimizer)
-        if not has_own_weights and self.watch.watcher.options.optimizers:
+        if not has_own_weights and self.watch.context.options.optimizers:
             return False
         has_weights = any(isinstance(weight, nn.Parameter) for weight in parameters_of(optimizer))
         if is_temporary and not has_weights and (state.parts.optimizers or self.called):
@@ -146,7 +146,7 @@ class OpenStep:
 
     def how_to_survive(self) -> str:
         """Advice for an exception that ends an unedited script."""
-        folder = self.watch.watcher.options.output_dir
+        folder = self.watch.context.options.output_dir
         text = (
             "To survive this exception, make `guard = StepGuard("
             f"{'' if folder is None else f'output_dir={str(folder)!r}'})` before the loop, and put the lines of the "

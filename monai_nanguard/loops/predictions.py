@@ -40,7 +40,7 @@ class Predictions:
     def add(self, network: torch.nn.Module, output: Any, batch: Any, args: Any) -> None:
         """`batch` is the loader's, if there is one. Else the network's `args` on the host stand in for it."""
         if batch is None:
-            batch = tuple(arg if getattr(arg, "is_cpu", False) else _stand_in(arg) for arg in args)
+            batch = tuple(arg if getattr(arg, "is_cpu", False) else _metadata_of(arg) for arg in args)
         tensors = [leaf for _, leaf in leaves(output) if isinstance(leaf, Tensor) and can_be_non_finite(leaf)]
         is_half = bool(open_autocasts())
         for tensor in tensors[:_MOST_OUTPUTS]:
@@ -91,7 +91,7 @@ class Predictions:
         return Incident(iteration, 0, own_rank(), "warned", False, cause, None, samples, evidence, advice)
 
 
-def _stand_in(argument: Any) -> Any:
+def _metadata_of(argument: Any) -> Any:
     """Of a tensor on the device only the metadata is kept, which names its file."""
     meta = getattr(argument, "meta", None)
     if not isinstance(argument, Tensor) or not isinstance(meta, dict) or not bare(argument).ndim:

@@ -51,7 +51,7 @@ class Registry:
             for name in ("__init__", "__setstate__"):
                 hooks.intercept(undo, kind, name, self._made)
 
-    @torch_compat.passed_over
+    @torch_compat.skip_frame_in_compile
     def _made(self, call: Callable[..., None], made: Any, /, *args: Any, **kwargs: Any) -> None:
         call(made, *args, **kwargs)
         self._add(made)

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from monai_nanguard import hooks
 from monai_nanguard.batches.batch import Arguments
 from monai_nanguard.errors import ArgumentError, ArgumentTypeError, NanGuardError
-from monai_nanguard.explain.explainer import Context, Explainer
+from monai_nanguard.explain.explainer import Explainer, RunFacts
 from monai_nanguard.explain.facts import History
 from monai_nanguard.explain.replay import Replay, ReplayableStep
 from monai_nanguard.explain.stop_at_origin import at_users_line, error_at_origin
@@ -33,9 +33,9 @@ from monai_nanguard.loops.threads import owned_by
 from monai_nanguard.patching import set_until, undoing
 from monai_nanguard.state.discovery import DiscoveredObjects, discover
 from monai_nanguard.state.step_start import RandomState
+from monai_nanguard.step.context import StepContext
 from monai_nanguard.step.result import StepResult
 from monai_nanguard.step.step import Step, StepInfo, StepRequests
-from monai_nanguard.step.watcher import StepContext
 from monai_nanguard.tensors.nests import shallow_copy
 
 
@@ -77,18 +77,18 @@ def replay_incident(
         raise ArgumentError("replay_incident needs the network that the saved weights go into, as network=.")
     content = read_state(path)
     again, search = (_of_engine if hasattr(step, "add_event_handler") else _of_function)(step, content)
-    watcher = StepContext(options, search, is_training=bool(content["optimizers"]))
-    parts = watcher.model.parts
+    context = StepContext(options, search, is_training=bool(content["optimizers"]))
+    parts = context.model.parts
     with ExitStack() as stack:
-        stack.callback(watcher.close)
+        stack.callback(context.close)
         saved = SavedState(content, parts, options.networks, path)
         stack.callback(RandomState(parts.devices, parts.generators).restore)
         stack.callback(saved.load)
         saved.load()
-        watcher = StepContext(options, search, watcher.model.is_training)  # It looks at the weights when it is made.
-        stack.callback(watcher.close)
-        watcher.batches.harmless, watcher.batches.usual_peaks = set(content["harmless"]), content["usual_peaks"]
-        stack.enter_context(owned_by(watcher))
+        context = StepContext(options, search, context.model.is_training)  # It looks at the weights when it is made.
+        stack.callback(context.close)
+        context.batches.harmless, context.batches.usual_peaks = set(content["harmless"]), content["usual_peaks"]
+        stack.enter_context(owned_by(context))
         stack.enter_context(torch.set_grad_enabled(content["grad_enabled"]))
         for dtype in content["autocast"][-1:]:  # A region that was open around the whole step.
             stack.enter_context(
@@ -96,18 +96,18 @@ def replay_incident(
             )
         stack.enter_context(torch.jit.optimized_execution(False))  # An optimized graph hides its operators' names.
         explainer = Explainer(IncidentLog(), save_batch=False, save_state=True)
-        explainer.before_step(watcher.model.parts)
-        result = _watched(watcher, saved, again)
+        explainer.before_step(context.model.parts)
+        result = _watched(context, saved, again)
         incident = _explained(explainer, result, again, content)
         if raise_at_origin and result.fault:
             _raise_at_origin(incident, result, saved, again)
         return incident
 
 
-def _watched(watcher: StepContext, saved: SavedState, again: ReplayableStep) -> StepResult:
+def _watched(context: StepContext, saved: SavedState, again: ReplayableStep) -> StepResult:
     content, batch = saved.content, saved.batch()
     step = StepInfo(shallow_copy(batch), content["iteration"], content["epoch"], again.peek)
-    watch = Step(watcher, step, StepRequests(lr_factor=content["lr_factor"], check_moments=True))
+    watch = Step(context, step, StepRequests(lr_factor=content["lr_factor"], check_moments=True))
     with watch.watching():
         watch.observe(again.run(batch))
     return watch.result
@@ -135,8 +135,8 @@ def _explained(explainer: Explainer, result: StepResult, again: ReplayableStep, 
             f"{advice}.",
         )
     result = replace(result, fault=replace(result.fault, changed_batch=content["changed_batch"]))
-    context = Context("", 1, Trend(), lr_factor=content["lr_factor"], history=History(**content["history"]))
-    incident = explainer.explain(result, again, context).incident
+    run_facts = RunFacts("", 1, Trend(), lr_factor=content["lr_factor"], history=History(**content["history"]))
+    incident = explainer.explain(result, again, run_facts).incident
     names = content["names"]  # The guard's `name_key` is not known here.
     samples = tuple(
         replace(one, name=one.name or names[one.index]) for one in incident.samples if one.index < len(names)

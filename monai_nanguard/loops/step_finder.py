@@ -108,8 +108,8 @@ class StepFinder:
         """The model that has one of these, or that they join as the second network of a GAN does. Else `None`."""
         known = [*map(self._models.of_optimizer, optimizers), *map(self._models.of, networks)]
         model, latest = next(filter(None, known), None), self.latest
-        if model is None and on_same_batch and latest and latest.stepped and latest.run.watcher:
-            has_room = len(latest.run.watcher.model.parts.optimizers) < _MOST_PARTNERS
+        if model is None and on_same_batch and latest and latest.stepped and latest.run.context:
+            has_room = len(latest.run.context.model.parts.optimizers) < _MOST_PARTNERS
             return latest if has_room and self._is_older(latest, [*networks, *optimizers]) else None
         return model
 
@@ -127,20 +127,20 @@ class StepFinder:
         if step.watch.is_in_optimizer or step.awaits_update:
             return True
         is_over = not step.has_loader and (step.did_backward or self.recording.is_full)
-        is_over |= step.did_backward and not step.watch.watcher.model.parts.optimizers  # It was updated by hand.
-        if step.needs_all_ranks and not is_training and (is_over or step.set_aside):
-            self._set_aside(step)
+        is_over |= step.did_backward and not step.watch.context.model.parts.optimizers  # It was updated by hand.
+        if step.needs_all_ranks and not is_training and (is_over or step.deferred_recording):
+            self._defer(step)
             return False
-        if is_over or step.error or step.set_aside or step.was_trial:
+        if is_over or step.error or step.deferred_recording or step.was_trial:
             self.end_step()
         elif is_training and not step.is_training and not self.guard.last_step_ok:
-            step.watch.watcher.restore_bad_buffers()  # The lines after the bad step may have used its batch again.
+            step.watch.context.restore_bad_buffers()  # The lines after the bad step may have used its batch again.
         return True
 
-    def _set_aside(self, step: OpenStep) -> None:
-        if step.set_aside is None:
-            step.set_aside = self.recording
-            step.watch.watcher.restore_bad_buffers()
+    def _defer(self, step: OpenStep) -> None:
+        if step.deferred_recording is None:
+            step.deferred_recording = self.recording
+            step.watch.context.restore_bad_buffers()
         self.recording = Recording()
 
     def calls_backward(self, root: Any, loss: Any) -> bool:
@@ -202,7 +202,7 @@ class StepFinder:
         """The loop is about to fetch a batch from `source`."""
         step = self.step
         if step and step.needs_all_ranks and step.source != id(source):
-            self._set_aside(step)
+            self._defer(step)
         else:
             self.end_step()
             self.recording = Recording()
@@ -232,7 +232,7 @@ class StepFinder:
         self, model: Model, networks: list[nn.Module], args: Any, optimizers: Sequence[Optimizer] = ()
     ) -> OpenStep:
         self._models.turn_to(model)
-        if model.run.watcher is None:
+        if model.run.context is None:
             model.found.networks = list(networks)
             model.found.optimizers = [*optimizers] or [o for one in networks for o in self.networks.optimizers_of(one)]
         batch = self.batches.current
@@ -247,7 +247,7 @@ class StepFinder:
             known = self._with_place_in_pass(known, model)
         step = self.step = OpenStep(model, known, self._models, self.networks)
         if self.cleared_first:
-            step.watch.watcher.accumulation.note_cleared_first()
+            step.watch.context.accumulation.note_cleared_first()
         step.has_loader, step.source = batch is not None, None if batch is None else self.batches.source
         for network in networks:
             step.add_network(network)
@@ -278,7 +278,7 @@ class StepFinder:
             if self.is_unedited and (step.was_trial or not is_step):
                 self._cancel()
                 if not step.was_trial:
-                    watch.watcher.restore_bad_buffers()
+                    watch.context.restore_bad_buffers()
                 return False
             self.step = None
             self._arithmetic.stop()
@@ -297,11 +297,11 @@ class StepFinder:
     def _act(self, step: OpenStep, is_fatal: bool) -> None:
         model, watch, run = step.model, step.watch, step.model.run
         again: ReplayableStep | NoReplay = NoReplay.NOT_RECORDED
-        recording = step.set_aside or self.recording
+        recording = step.deferred_recording or self.recording
         if watch.result.fault:
             inputs = recording.inputs()
             self._bad_inputs = list(map(weakref.ref, inputs))
-            if (self.is_unedited or self.batches.current is None) and not step.set_aside:
+            if (self.is_unedited or self.batches.current is None) and not step.deferred_recording:
                 watch.blame_batch(self.batches.behind(inputs))
             again = recording.again(watch.result.batch)
             if isinstance(again, ReplayableStep) and watch.raised:  # The lines that raised may be the loop's own.
@@ -338,7 +338,7 @@ class StepFinder:
     def _trace_if_wanted(self) -> None:
         self._arithmetic.start_if_wanted(self.latest, lambda: self.recording if self.is_listening else None)
 
-    def dies_of(self, error: BaseException) -> None:
+    def on_fatal_error(self, error: BaseException) -> None:
         """An exception ends the program."""
         latest = self.latest
         if latest and self.step is None and self.has_lost_device():
@@ -348,15 +348,15 @@ class StepFinder:
             latest.run.save_after_error(latest.iteration)
 
     def has_lost_device(self) -> bool:
-        watcher = self.latest.run.watcher if self.latest else None
-        return watcher is not None and device_is_lost(watcher.model.parts.devices)
+        context = self.latest.run.context if self.latest else None
+        return context is not None and device_is_lost(context.model.parts.devices)
 
     def leave_block(self) -> None:
         """Keep no hook, batch or call beyond a block, however it ended."""
         if step := self.step:
             self._cancel()
             with suppress(RuntimeError):
-                step.watch.watcher.tidy_up()
+                step.watch.context.restore_after_error()
         self._arithmetic.stop()
         self.batches, self.recording, self.cleared_first = Batches(), Recording(), False
 

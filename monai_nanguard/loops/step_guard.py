@@ -117,8 +117,8 @@ class StepGuard(Guard):
             self._run = TrainingRun(self._state, functions.search, is_plain_loop=True), functions
             weakref.finalize(self, self._run[0].recorder.close)
         (run, functions), data = self._run, _Arguments(function, args, kwargs)
-        if functions.add(function, (*args, *kwargs.values())) and run.watcher:
-            run.watcher.is_outdated = True
+        if functions.add(function, (*args, *kwargs.values())) and run.context:
+            run.context.is_outdated = True
         checked, output = self._state.options.checked, None
         step = StepInfo(data.batch, run.recorder.tally.steps + 1, ends_window=run.prepare().found.ends_window)
         with owned_by(self), run.step(step, ReplayableStep(lambda batch: checked(data.again(batch)))) as watch:

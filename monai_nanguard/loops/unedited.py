@@ -194,7 +194,7 @@ class ProgramListener(LoopListener):
     def _end_step(self, source: Any = None) -> None:
         """A frozen network's output in a training step is that step's business, and no prediction."""
         step = self.loop.step
-        is_training = step is not None and not step.set_aside and (step.did_backward or step.is_training)
+        is_training = step is not None and not step.deferred_recording and (step.did_backward or step.is_training)
         try:
             self.loop.end_step() if source is None else self.loop.starts_iteration(source)
         finally:
@@ -241,7 +241,7 @@ class ProgramListener(LoopListener):
         if step and self._hears() and not step.awaits_update:
             self._after_update()
 
-    @torch_compat.passed_over
+    @torch_compat.skip_frame_in_compile
     def _update(self, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         update(*args, **kwargs)
         self._after_update()
@@ -263,7 +263,7 @@ class ProgramListener(LoopListener):
                         self.safely(loop.leave_block)
                     self.safely(self._end_step)
                 else:
-                    self.safely(loop.dies_of, error)
+                    self.safely(loop.on_fatal_error, error)
                     self.safely(self._alert)
         finally:
             run_all(self._undo)

@@ -160,7 +160,7 @@ class Passes:
         if plan and self._has_sync_batch_norm:
             return False
         for event in plan:
-            _stand_in_for(event)
+            _join_with_zeros(event)
         self._events += plan
         self._collectives = self._count()
         return True
@@ -181,7 +181,7 @@ def _gradient_versions(wrapper: Any) -> list[tuple[int, int]]:
     return [(id(p.grad), torch_compat.version_of(p.grad)) for p in wrapper.parameters() if p.grad is not None]
 
 
-def _stand_in_for(event: _Event) -> None:
+def _join_with_zeros(event: _Event) -> None:
     is_backward = event.kind is _Phase.BACKWARD
     with torch.set_grad_enabled(event.with_grad or is_backward):
         outputs: list[Tensor] = []

@@ -45,7 +45,7 @@ class Votes:
         open_overflow: Gradients that the scaler has yet to see have overflowed.
         needs_old_scale: The step is bad for more than an output that reports an overflow.
         non_finite: The step is bad for more than a spike.
-        has_news: A finite fault waits for an answer.
+        has_pending_fault: A finite fault waits for an answer.
         loss_is_rising: This is no time for a snapshot.
         needs_older_snapshot: The newest snapshot is not yet known to be unharmed.
     """
@@ -60,7 +60,7 @@ class Votes:
     open_overflow: bool = False
     needs_old_scale: bool = False
     non_finite: bool = False
-    has_news: bool = False
+    has_pending_fault: bool = False
     loss_is_rising: bool = False
     needs_older_snapshot: bool = False
 

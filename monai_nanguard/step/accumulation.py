@@ -233,7 +233,7 @@ class Accumulation:
     def _watch_zero_grad(self, undo: list[Undo]) -> None:
         note = weakref.WeakMethod(self._note_zero_grad)
 
-        @torch_compat.passed_over
+        @torch_compat.skip_frame_in_compile
         def zero_grad(call: Callable[..., Any], owner: Any, *args: Any, **kwargs: Any) -> Any:
             if method := note():
                 method(owner)

@@ -39,14 +39,14 @@ class ScalerHooks:
         has_scaled, self._has_scaled = self._has_scaled, False
         return has_scaled
 
-    @torch_compat.passed_over
+    @torch_compat.skip_frame_in_compile
     def _scale(self, scale: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
         if self._guards(scaler):
             self._has_scaled = True
             self._note_loss(outputs)
         return scale(scaler, outputs)
 
-    @torch_compat.passed_over
+    @torch_compat.skip_frame_in_compile
     def _step(self, step: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         calls = self._before_step(scaler, optimizer)
         result = step(scaler, optimizer, *args, **kwargs)
@@ -111,7 +111,7 @@ class OverflowedGradients:
     """Keeps the gradients of a routine overflow from the code that runs between steps, such as histogram loggers."""
 
     def __init__(self) -> None:
-        self._set_aside: list[tuple[Tensor, Tensor, Tensor, int]] = []
+        self._hidden: list[tuple[Tensor, Tensor, Tensor, int]] = []
 
     @torch.no_grad()
     def hide(self, model: TrainingState, waiting: Sequence[Optimizer], also_waiting: bool) -> None:
@@ -124,11 +124,11 @@ class OverflowedGradients:
                 gradient.zero_()  # Not None, so that the next step finds what it would without a guard.
             elif also_waiting:
                 parameter.grad = zeros = torch.zeros_like(gradient)
-                self._set_aside.append((parameter, gradient, zeros, torch_compat.version_of(zeros)))
+                self._hidden.append((parameter, gradient, zeros, torch_compat.version_of(zeros)))
 
     def give_back(self) -> None:
         """Put back what was set aside, unless the user has cleared the gradients since."""
-        while self._set_aside:
-            parameter, gradient, zeros, version = self._set_aside.pop()
+        while self._hidden:
+            parameter, gradient, zeros, version = self._hidden.pop()
             if parameter.grad is zeros and torch_compat.version_of(zeros) == version:
                 parameter.grad = gradient

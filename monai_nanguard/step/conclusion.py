@@ -31,10 +31,10 @@ class Conclusion:
 
     def __init__(self, found: Findings, step: StepInfo, extras: StepRequests) -> None:
         self._found, self._step, self._extras = found, step, extras
-        self._watcher, self._model, self._options = found.watcher, found.watcher.model, found.watcher.options
+        self._context, self._model, self._options = found.context, found.context.model, found.context.options
 
     def result(self, updates: tuple[Update, ...], changed_batch: bool) -> StepResult:
-        found, watcher, model, step = self._found, self._watcher, self._model, self._step
+        found, context, model, step = self._found, self._context, self._model, self._step
         probe = found.probe
         model.refresh()
         outcomes = {update.outcome for update in updates}
@@ -48,9 +48,9 @@ class Conclusion:
         measurement = self._measure_batch() if measures_batch else None
         if found.meter:
             found.meter.queue_end(probe)
-        watcher.copies.queue(probe)
+        context.copies.queue(probe)
         found.read()
-        watcher.copies.compare()
+        context.copies.compare()
 
         traits = measurement.traits() if measurement else None
         scale = min((numbers.values[0] for numbers in scales), default=None)
@@ -70,7 +70,7 @@ class Conclusion:
             open_overflow=bool(overflowed),
             needs_old_scale=found.is_bad() and not reports_overflow,
             non_finite=found.is_more_than_spike(),
-            has_news=found.meter is not None and found.meter.has_news,
+            has_pending_fault=found.meter is not None and found.meter.has_pending_fault,
         )
         agreed, others_reached = self._agree_at_end(own)
         is_spike = agreed.bad and found.meter is not None and not agreed.non_finite
@@ -79,23 +79,23 @@ class Conclusion:
             agreed = replace(agreed, bad=self._options.policy == "stop", needs_old_scale=True)
 
         with_gradients = [o for o, gradients in waiting.items() if o is not None and gradients.norm() != 0]
-        waiting_steps = 0 if any(outcome.changes_weights for outcome in outcomes) else watcher.accumulation.good_steps
+        waiting_steps = 0 if any(outcome.changes_weights for outcome in outcomes) else context.accumulation.good_steps
         ends_window = True if others_reached else step.ends_window()
-        watcher.accumulation.end_step(StepEnd(agreed.bad, found.raised, reached, with_gradients, ends_window))
-        watcher.has_opened_window = watcher.accumulation.good_steps == 1
+        context.accumulation.end_step(StepEnd(agreed.bad, found.raised, reached, with_gradients, ends_window))
+        context.has_opened_window = context.accumulation.good_steps == 1
         if agreed.bad:
             self._undo(waiting_steps, keep_scale=not agreed.needs_old_scale)
         else:
             self._finish_good_step(outcomes, waiting_steps, overflowed if agreed.open_overflow else None)
             if traits and Outcome.OVERFLOW not in outcomes and not (agreed.open_overflow or agreed.repaired):
-                watcher.batches.note_good_batch(traits)
+                context.batches.note_good_batch(traits)
         fault = None
         if (agreed.bad or agreed.repaired or agreed.bad_moments) and not is_spike:
             shown = found.outputs.symptoms()
             hidden = [symptom for symptom in found.symptoms if not (shown and symptom.kind is Kind.LOSS)]
             symptoms = [*shown, *hidden] or list(filter(None, [found.repaired]))
-            traits = traits or watcher.batches.measure(step.batch)
-            fault = watcher.describe_fault(
+            traits = traits or context.batches.measure(step.batch)
+            fault = context.describe_fault(
                 symptoms,
                 traits,
                 updates,
@@ -108,7 +108,7 @@ class Conclusion:
             iteration=step.iteration,
             epoch=step.epoch,
             batch=step.batch,
-            start=watcher.start,
+            start=context.start,
             is_bad=agreed.bad,
             updates=updates,
             reached_optimizer=bool(updates) or others_reached,
@@ -117,12 +117,12 @@ class Conclusion:
             traits=traits,
             fault=fault,
             is_spike=is_spike,
-            has_news=agreed.has_news,
+            has_pending_fault=agreed.has_pending_fault,
         )
 
     def _judge_state(self, check: checks.StateCheck) -> None:
         """In a step that is finite otherwise, a buffer that holds no running statistics is no reason to undo it."""
-        found, model, start = self._found, self._model, self._watcher.start
+        found, model, start = self._found, self._model, self._context.start
         symptoms = check.symptoms(start)
         slots = check.bad_buffers() if [symptom.kind for symptom in symptoms] == [Kind.BUFFERS] else []
         if not slots or found.is_bad() or not model.is_training or any(map(model.is_statistic, slots)):
@@ -142,7 +142,7 @@ class Conclusion:
         """Whether the program has left out its backward pass, or an update that it makes in every other step."""
         if updates or self._found.raised or not self._model.parts.optimizers:
             return False
-        return not (self._found.losses and self._watcher.accumulation.accumulates)
+        return not (self._found.losses and self._context.accumulation.accumulates)
 
     def _measure_batch(self) -> Measurement:
         found, batch = self._found, Batch(self._step.batch, self._options.name_key)
@@ -153,19 +153,19 @@ class Conclusion:
 
     def _agree_at_end(self, own: Votes) -> tuple[Votes, bool]:
         """The ranks' last vote, and whether another rank called an optimizer that this one left out."""
-        if self._found.error_beyond_help:
+        if self._found.unrecoverable_error:
             return own, False
         others_reached = False
         while True:
             # The step may have returned by its own check.
             if own.bad and not self._found.raised and not self._found.is_vetoed:
-                self._watcher.passes.catch_up()
+                self._context.passes.catch_up()
             agreed = self._found.agree(own)
             if not agreed.at_optimizer:
                 return agreed, others_reached
             others_reached = True
             if self._found.raised and not agreed.raised:
-                self._watcher.passes.catch_up()
+                self._context.passes.catch_up()
 
     def _waiting_gradients(self, reached: list[Optimizer]) -> dict[Any, Gradients]:
         """The gradients that no optimizer has used in this step, as in the middle of an accumulation window."""
@@ -194,25 +194,25 @@ class Conclusion:
     def _reset_moments(self, own: dict[str, Tensor]) -> None:
         """Every rank resets the same parameters, or their weights would drift apart."""
         weights, bad = self._model.all_weights, set(map(id, own.values()))
-        places = self._watcher.ranks.gather([index for index, weight in enumerate(weights) if id(weight) in bad])
+        places = self._context.ranks.gather([index for index, weight in enumerate(weights) if id(weight) in bad])
         checks.reset_moments(self._model, [weights[index] for index in set().union(*places)])
         if own:
             self._found.symptoms.append(Symptom(Kind.OPTIMIZER_STATE, tuple(own)))
 
     def _undo(self, waiting_steps: int, keep_scale: bool) -> None:
-        self._watcher.rewind_buffers(waiting_steps, keep_scale)
-        self._watcher.clear_gradients(keep_tensors=self._step.is_unedited)
+        self._context.rewind_buffers(waiting_steps, keep_scale)
+        self._context.clear_gradients(keep_tensors=self._step.is_unedited)
         ddp.reset_compression(self._model.parts.wrappers)
         if self._found.raised:
             amp.forget_step(self._model.parts)
 
     def _finish_good_step(self, outcomes: set[Outcome], waiting_steps: int, overflowed: list[Any] | None) -> None:
-        self._watcher.passes.end_good_step()
+        self._context.passes.end_good_step()
         if outcomes == {Outcome.DROPPED}:
-            self._watcher.rewind_buffers(waiting_steps)
+            self._context.rewind_buffers(waiting_steps)
         if Outcome.OVERFLOW in outcomes or Outcome.REPAIRED in outcomes:
             ddp.reset_compression(self._model.parts.wrappers)
         must_hide = bool(outcomes & {Outcome.OVERFLOW, Outcome.DROPPED}) or (overflowed and self._step.has_handlers)
         if must_hide and not self._step.is_unedited:
             waiting = [optimizer for optimizer in overflowed or () if optimizer is not None]
-            self._watcher.overflowed.hide(self._model, waiting, also_waiting=self._step.has_handlers)
+            self._context.overflowed.hide(self._model, waiting, also_waiting=self._step.has_handlers)

@@ -32,7 +32,7 @@ def in_short(error: BaseException) -> str:
     return f"{type(error).__name__}: {last_line(error).rstrip('.')}"
 
 
-def always_passes(error: BaseException) -> bool:
+def must_propagate(error: BaseException) -> bool:
     """Whether it shows a mistake in the code, a lack of memory or a guard's stop, whatever the batch holds."""
     return any(
         isinstance(link, _NEVER_CAUGHT)
@@ -44,7 +44,7 @@ def always_passes(error: BaseException) -> bool:
 
 def reports_non_finite(error: BaseException) -> bool:
     """Whether an exception, or one that it wraps, says that values were NaN or Inf."""
-    if always_passes(error):
+    if must_propagate(error):
         return False
     if is_numerical(error):
         return True

@@ -7,8 +7,8 @@ from torch import Tensor
 from monai_nanguard.finite.meter import Meter
 from monai_nanguard.ranks.votes import Votes
 from monai_nanguard.step.checks import Gradients, OutputCheck
+from monai_nanguard.step.context import StepContext
 from monai_nanguard.step.symptoms import Kind, Symptom
-from monai_nanguard.step.watcher import StepContext
 from monai_nanguard.tensors.fused import Probe, non_finite
 
 
@@ -26,18 +26,18 @@ class Findings:
         raised: Whether an exception ended the step.
         ended_window: Whether an update ended an accumulation window of several steps.
         must_veto: Set this to make the step bad although nothing is wrong with it.
-        error_beyond_help: An exception that reported NaN, and that the other ranks could not be told of.
+        unrecoverable_error: An exception that reported NaN, and that the other ranks could not be told of.
     """
 
-    def __init__(self, watcher: StepContext, meter: Meter | None) -> None:
-        self.watcher, self._model, self._options = watcher, watcher.model, watcher.options
+    def __init__(self, context: StepContext, meter: Meter | None) -> None:
+        self.context, self._model, self._options = context, context.model, context.options
         self.probe, self.meter = Probe(), meter
         self.outputs = OutputCheck(self.probe, self._options.every_loss)
         self.symptoms: list[Symptom] = []
         self.repaired: Symptom | None = None
         self.losses: list[Tensor] = []
         self.is_vetoed = self.raised = self.ended_window = self.must_veto = False
-        self.error_beyond_help: Exception | None = None
+        self.unrecoverable_error: Exception | None = None
 
     def read(self) -> None:
         self.probe.read()
@@ -64,5 +64,5 @@ class Findings:
         return self.is_more_than_spike() or self.is_vetoed or (self.meter is not None and self.meter.skips)
 
     def agree(self, votes: Votes) -> Votes:
-        with self.watcher.passes.vote():
-            return self.watcher.ranks.agree(votes)
+        with self.context.passes.vote():
+            return self.context.ranks.agree(votes)

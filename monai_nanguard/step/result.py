@@ -65,7 +65,7 @@ class StepResult:
         traits: What sets the batch apart, if it was measured.
         fault: The details, if the step was not finite or was repaired on any rank.
         is_spike: Whether it was undone for a spike alone. This and the next are the same on every rank.
-        has_news: Whether some rank has a finite fault that waits for an answer.
+        has_pending_fault: Whether some rank has a finite fault that waits for an answer.
     """
 
     iteration: int
@@ -80,7 +80,7 @@ class StepResult:
     traits: Traits | None = None
     fault: Fault | None = None
     is_spike: bool = False
-    has_news: bool = False
+    has_pending_fault: bool = False
 
     def has(self, *outcomes: Outcome) -> bool:
         return any(update.outcome in outcomes for update in self.updates)

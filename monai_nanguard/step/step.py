@@ -18,12 +18,12 @@ from monai_nanguard.ranks.votes import Votes
 from monai_nanguard.step import amp
 from monai_nanguard.step.checks import Gradients
 from monai_nanguard.step.conclusion import Conclusion
-from monai_nanguard.step.exceptions import always_passes, in_short, release_frames, reports_non_finite
+from monai_nanguard.step.context import StepContext
+from monai_nanguard.step.exceptions import in_short, must_propagate, release_frames, reports_non_finite
 from monai_nanguard.step.findings import Findings
 from monai_nanguard.step.optimizer_hooks import OptimizerHooks
 from monai_nanguard.step.result import Outcome, StepResult, Update
 from monai_nanguard.step.symptoms import Kind, Symptom
-from monai_nanguard.step.watcher import StepContext
 from monai_nanguard.tensors.fused import device_is_lost, non_finite
 from monai_nanguard.tensors.nests import batch_versions, tensors_in
 from monai_nanguard.torch_compat import parameters_of
@@ -92,8 +92,8 @@ class Step(Findings):
         ends_program: Set this if an exception goes on to end the program, so that no other rank is waited for.
     """
 
-    def __init__(self, watcher: StepContext, step: StepInfo, extras: StepRequests) -> None:
-        super().__init__(watcher, extras.meter)
+    def __init__(self, context: StepContext, step: StepInfo, extras: StepRequests) -> None:
+        super().__init__(context, extras.meter)
         self.step, self._extras = step, extras
         self.result: StepResult
         self.updates: list[Update] = []
@@ -105,17 +105,17 @@ class Step(Findings):
         versions = batch_versions(self.step.batch)
         try:
             with undoing() as undo:
-                self.watcher.begin_step(undo)
+                self.context.begin_step(undo)
                 self._hooks = OptimizerHooks(
                     undo, self._judge, self._adopt, self._extras.lr_factor, self._extras.lr_cap
                 )
                 self.updates = self._hooks.updates
-                self._scalers = amp.ScalerHooks(self.watcher.start, self._hooks, self._note_loss)
+                self._scalers = amp.ScalerHooks(self.context.start, self._hooks, self._note_loss)
                 self._hooks.install(self._model.parts.optimizers)
                 if self._model.is_training:
                     self._scalers.install(undo)
                     hooks.intercept(undo, torch.autograd, "backward", self._backward)
-                with self.watcher.batches.screen(self.step.batch, None if self.step.has_output else self._note_kernel):
+                with self.context.batches.screen(self.step.batch, None if self.step.has_output else self._note_kernel):
                     yield self
         except _RaisedElsewhere as signal:
             self.raised = True
@@ -151,8 +151,8 @@ class Step(Findings):
     def blame_batch(self, batch: Any) -> None:
         """Correct a bad step's result, where its batch could only be told afterwards."""
         if self.result.fault and batch is not self.result.batch:
-            traits = self.watcher.batches.measure(batch)
-            fault = replace(self.result.fault, traits=traits, bad_fields=self.watcher.batches.bad_fields(traits))
+            traits = self.context.batches.measure(batch)
+            fault = replace(self.result.fault, traits=traits, bad_fields=self.context.batches.bad_fields(traits))
             self.result = replace(self.result, batch=batch, traits=traits, fault=fault)
 
     def _note_kernel(self, name: str) -> None:
@@ -160,21 +160,21 @@ class Step(Findings):
             self.symptoms.append(symptom)
 
     def _adopt(self, optimizer: Optimizer) -> bool:
-        return self.watcher.adopt(optimizer, [update.optimizer for update in self.updates])
+        return self.context.adopt(optimizer, [update.optimizer for update in self.updates])
 
     def _is_sign_of_bad_step(self, error: Exception) -> bool:
-        if always_passes(error) or device_is_lost(self._model.parts.devices):
+        if must_propagate(error) or device_is_lost(self._model.parts.devices):
             return False
         self.read()
-        batches = self.watcher.batches
+        batches = self.context.batches
         is_known = self.is_vetoed or self.outputs.symptoms() or reports_non_finite(error)
         return bool(is_known or batches.bad_fields(batches.measure(self.step.batch)))
 
     def _catch_up(self, error: Exception) -> None:
-        if not self.ends_program and self.watcher.passes.catch_up():
+        if not self.ends_program and self.context.passes.catch_up():
             release_frames(error)
         else:
-            self.error_beyond_help = error
+            self.unrecoverable_error = error
 
     @torch_compat.never_compiled
     def _note_loss(self, loss: Any) -> None:
@@ -192,16 +192,16 @@ class Step(Findings):
             return backward(*args, **kwargs)
         if not self._scalers.take_scaled():
             self._note_loss(args[0] if args else kwargs.get("tensors"))
-        self.watcher.accumulation.look()
+        self.context.accumulation.look()
         self._in_backward = True
         try:
-            with self.watcher.passes.backward():
+            with self.context.passes.backward():
                 backward(*args, **kwargs)
         finally:
             self._in_backward = False
         if not (self._model.parts.optimizers or self._model.parts.scalers):
             self._withhold_bad_gradients()
-        return self.watcher.accumulation.after_backward()
+        return self.context.accumulation.after_backward()
 
     def _withhold_bad_gradients(self) -> None:
         """An update that is written by hand cannot be vetoed, so it gets gradients of zero."""
@@ -209,12 +209,12 @@ class Step(Findings):
         self.read()
         self.check_gradients(gradients)
         # Bad gradients reach every rank. A bad loss may not, and the ranks' weights must stay the same.
-        if self.symptoms or (self.is_bad() and self.watcher.ranks.size == 1):
-            self.watcher.clear_gradients(keep_tensors=True)
+        if self.symptoms or (self.is_bad() and self.context.ranks.size == 1):
+            self.context.clear_gradients(keep_tensors=True)
 
     def _judge(self, optimizer: Optimizer, loss: Any, refused: bool) -> Update:
         """Decide, with the other ranks, whether the optimizer may use its gradients."""
-        had_window, lost_micro_batch = self.watcher.accumulation.close(optimizer)
+        had_window, lost_micro_batch = self.context.accumulation.close(optimizer)
         self.ended_window |= had_window
         if self.is_vetoed:
             return self._veto(optimizer)

@@ -40,7 +40,7 @@ class StepContext:
     Attributes:
         start: The state in which the current step began.
         has_opened_window: Whether the last step opened an accumulation window, so that its start is the window's.
-        is_outdated: Whether the step has turned to other networks, so that the next one needs a new watcher.
+        is_outdated: Whether the step has turned to other networks, so that the next one needs a new context.
     """
 
     def __init__(self, options: Options, search: Callable[[], DiscoveredObjects], is_training: bool) -> None:
@@ -134,7 +134,7 @@ class StepContext:
         bad = set(map(id, non_finite(buffers.values())))
         self.start.restore_buffers(slot for slot, buffer in buffers.items() if id(buffer) in bad)
 
-    def tidy_up(self) -> None:
+    def restore_after_error(self) -> None:
         """Before an exception that is not the guard's passes through handlers that may save a checkpoint."""
         if non_finite(self.model.checked_buffers().values()):
             self.start.restore()
