@@ -10,7 +10,7 @@ from benchmarks.peers import quietly
 from benchmarks.tables import table, verdict
 from benchmarks.timing import in_turn, milliseconds, ratio
 from benchmarks.trainers import ANOMALY, NO_GUARD, OURS, STABILITYGUARD, TOOLS, Trainer
-from monai_nanguard.state.snapshots import Snapshots
+from monai_nanguard.guard.snapshots import Snapshots
 
 TARGET, VIT_TARGET = 0.01, 0.025
 FINITE_TARGET = 0.005

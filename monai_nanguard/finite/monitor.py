@@ -1,22 +1,193 @@
-"""Follows one rank's steps with the detectors, and turns what they nominate into troubles once it is confirmed."""
+"""Watches one rank's steps for spikes, collapses and stalls. It changes no weights, and talks to no other rank."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from monai_nanguard.batches.batch import Batch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from monai_nanguard.batches.batch import Batch, is_small
 from monai_nanguard.explain.hidden_overflow import hidden_overflow
 from monai_nanguard.explain.replay import ReplayableStep
 from monai_nanguard.finite import wording
-from monai_nanguard.finite.detectors import Collapse, Detectors, Spike, Stall
-from monai_nanguard.finite.memory import Memory
-from monai_nanguard.finite.meter import Meter, Suspicion
+from monai_nanguard.finite.detectors import LARGE_UPDATE, Collapse, Detectors, Signals, Spike, Stall
 from monai_nanguard.finite.movement import Movement
-from monai_nanguard.finite.outliers import Outlier
-from monai_nanguard.state.snapshots import Snapshots
+from monai_nanguard.finite.outliers import Outlier, Outliers, Ranges
+from monai_nanguard.guard.snapshots import Snapshots
+from monai_nanguard.step.checks import Gradients, StateCheck
 from monai_nanguard.step.context import StepContext
 from monai_nanguard.step.result import Outcome, StepResult
+from monai_nanguard.tensors.fused import Numbers, Probe
+
+
+@dataclass
+class Memory:
+    """It holds no tensor and no file's name, so it can go into a checkpoint.
+
+    Attributes:
+        step: The latest step. It counts on when a resumed loop numbers its iterations from 1 again.
+        skipped: How many steps were skipped as spikes.
+        lr: The highest learning rate of the latest update.
+    """
+
+    detectors: Detectors = field(default_factory=Detectors)
+    outliers: Outliers = field(default_factory=Outliers)
+    step: int = 0
+    skipped: int = 0
+    lr: float | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        numbers = {"step": self.step, "skipped": self.skipped, "lr": self.lr}
+        return {**numbers, "detectors": self.detectors.state_dict(), "ranges": deepcopy(self.outliers.widest)}
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Any]) -> Memory:
+        memory = cls(step=state["step"], skipped=state["skipped"], lr=state["lr"])
+        memory.detectors.load_state_dict(state["detectors"])
+        memory.outliers.widest = deepcopy(state["ranges"])
+        return memory
+
+
+@dataclass(frozen=True)
+class Suspicion:
+    """A spike in the numbers, and the samples that stand out in its batch, if any do."""
+
+    spike: Spike
+    outlier: Outlier | None
+
+    @property
+    def is_sure(self) -> bool:
+        """Whether no healthy step gives these numbers."""
+        return self.spike.sure or (self.spike.quantity == "variance" and bool(self.outlier and self.outlier.is_lone))
+
+
+class Meter:
+    """One training step.
+
+    Attributes:
+        signals: What has been measured so far.
+        suspicion: The step's spike, if it has one.
+        skips: Whether this rank wants the step undone for it.
+        is_ruinous: Whether the spike is in the weights by now, so that only a rollback can undo it.
+        live_weights: The names of the weights that have a gradient other than 0, if hardly any has.
+        weights_replaced: Whether code between the steps has put other weights in place.
+        ranges: Those of the batch, if it is measured.
+    """
+
+    def __init__(self, follower: FiniteFaultMonitor, step: int, batch: Any) -> None:
+        self._follower, self._model, self._batch = follower, follower.context.model, batch
+        self._losses: list[Numbers] = []
+        self._outlier: list[Outlier | None] = []
+        self._losses_used = 0
+        self._will_update = False
+        self.signals = Signals(step)
+        self.suspicion: Suspicion | None = None
+        self.skips = self.is_ruinous = self.weights_replaced = False
+        self.live_weights: list[str] = []
+        self.ranges: Ranges | None = None
+
+    @property
+    def has_pending_fault(self) -> bool:
+        """Whether the ranks have something to talk about after this step."""
+        return self.is_ruinous or self._follower.has_pending_fault
+
+    @property
+    def needs_target(self) -> bool:
+        """Whether the batch must be measured, since a gradient is rightly 0 on an empty target."""
+        return self._follower.memory.detectors.stalls.needs_target
+
+    def note_losses(self, losses: Sequence[Tensor], probe: Probe) -> None:
+        """What goes into `backward` is known before the update, and is surely a loss, unlike a step's output."""
+        self._losses += [probe.total(loss) for loss in losses if loss.is_floating_point() and not loss.is_meta]
+
+    def judge_gradients(self, optimizer: Optimizer, gradients: Gradients) -> None:
+        """Note gradients that are finite and have been read."""
+        signals, (tensors, live) = self.signals, gradients.live()
+        rates = [_on_host(group.get("lr")) for group in optimizer.param_groups]
+        if new_losses := len(self._losses) - self._losses_used:
+            self._losses_used, self._follower.has_one_loss = len(self._losses), new_losses == 1
+        if tensors:
+            name, shares_loss = self._name_of(optimizer), self._follower.has_one_loss and not new_losses
+            self.live_weights = list(map(self._model.name_of, live)) if len(live) <= 2 else []
+            self.signals = replace(
+                signals,
+                loss=self._loss(),
+                gradients={**signals.gradients, name: gradients.norm()},
+                sharing=(*signals.sharing, name) if shares_loss else signals.sharing,
+                lr=max((rate for rate in (signals.lr, *rates) if rate is not None), default=None),
+                scheduled=signals.scheduled or any("initial_lr" in group for group in optimizer.param_groups),
+                tensors=signals.tensors + tensors,
+                zero_tensors=signals.zero_tensors + tensors - len(live),
+            )
+            self._judge(self.signals, can_undo=True)
+
+    def before_update(self) -> None:
+        if not self._will_update:
+            self._will_update = True
+            self._follower.movement.before_update(self._model.weights)
+
+    def queue_end(self, probe: Probe) -> None:
+        if self._will_update:
+            self._follower.movement.after_update(self._model.weights, probe)
+
+    def judge_end(self, check: StateCheck, waiting: Mapping[Any, Gradients], output_loss: float | None) -> None:
+        """Note the rest of a finite step. `waiting` are the unscaled gradients that no optimizer has used yet."""
+        follower, update = self._follower, None
+        if self._will_update:
+            update, self.weights_replaced = follower.movement.result()
+            if update == 0 and check.weight_norms.values != follower.weight_norms:
+                update = None  # What moved lies outside the sample, as a few rows of an embedding may.
+        follower.weight_norms = check.weight_norms.values
+        self.signals = signals = replace(
+            self.signals,
+            loss=self._loss() if self._losses else output_loss,
+            update=update,
+            variances=check.variance_norms(),
+            lr=None if update and self.signals.lr == 0 else self.signals.lr,  # Some optimizers choose their own.
+        )
+        if self.skips or self.weights_replaced:
+            return
+        if not self._will_update:
+            norms = {self._name_of(optimizer): gradients.norm() for optimizer, gradients in waiting.items()}
+            self._judge(replace(signals, gradients=norms), can_undo=True)
+            return
+        self._judge(signals, can_undo=False)
+        if follower.acts and self.suspicion:
+            self.is_ruinous = self.suspicion.is_sure and (update or 0.0) > LARGE_UPDATE
+            if not self.is_ruinous:  # The update was of ordinary size, and running statistics can still be put back.
+                self._judge(Signals(signals.step, variances=signals.variances), can_undo=True)
+
+    def _judge(self, signals: Signals, can_undo: bool) -> None:
+        follower = self._follower
+        if self.skips or (spike := follower.memory.detectors.spikes.suspect(signals)) is None:
+            return
+        if not self._outlier:
+            name_key, outliers = follower.context.options.name_key, follower.memory.outliers
+            self._outlier.append(outliers.find(self._batch, name_key) if is_small(self._batch) else None)
+        self.suspicion = Suspicion(spike, self._outlier[0])
+        self.skips = can_undo and follower.skips(self.suspicion)
+
+    def _loss(self) -> float | None:
+        return sum(loss.values[0] for loss in self._losses) / len(self._losses) if self._losses else None
+
+    def _name_of(self, optimizer: Any) -> str:
+        """By its place, which a fresh optimizer takes over from the one that it replaces."""
+        optimizers = self._model.parts.optimizers
+        return f"optimizer {optimizers.index(optimizer) if optimizer in optimizers else 0}"
+
+
+def _on_host(rate: Any) -> float | None:
+    """A rate that is kept on the device would cost a read."""
+    if rate is None or (isinstance(rate, Tensor) and not (rate.is_cpu and rate.numel() == 1)):
+        return None
+    value = float(rate.detach() if isinstance(rate, Tensor) else rate)
+    return value if math.isfinite(value) else None
+
 
 _SKIPS_IN_A_ROW = 3  # Without a sample that stands out. A spike that lasts longer is a new level.
 _BLAMED = 10  # Harm that begins within so many steps of a spike is put down to the sample that stood out in it.

@@ -12,12 +12,11 @@ from monai_nanguard.explain.explainer import with_action
 from monai_nanguard.explain.replay import NoReplay, ReplayableStep
 from monai_nanguard.finite import wording
 from monai_nanguard.finite.detectors import LARGE_UPDATE, Trend
-from monai_nanguard.finite.memory import Memory
-from monai_nanguard.finite.meter import Meter
-from monai_nanguard.finite.monitor import FiniteFault, FiniteFaultMonitor
+from monai_nanguard.finite.monitor import FiniteFault, FiniteFaultMonitor, Memory, Meter
 from monai_nanguard.finite.outliers import Outlier
 from monai_nanguard.guard import messages, policy
 from monai_nanguard.guard.base import GuardState
+from monai_nanguard.guard.snapshots import Snapshots
 from monai_nanguard.guard.stopping import Stopping
 from monai_nanguard.incidents.files import strict
 from monai_nanguard.incidents.recorder import Recorder, now
@@ -25,7 +24,6 @@ from monai_nanguard.incidents.records import Incident
 from monai_nanguard.ranks.votes import Votes, own_rank, world_size
 from monai_nanguard.state.checkpoint import checkpoint_of
 from monai_nanguard.state.snapshot import Snapshot
-from monai_nanguard.state.snapshots import Snapshots
 from monai_nanguard.step.context import StepContext
 from monai_nanguard.step.result import StepResult
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from monai_nanguard.explain.explainer import RankReport
 from monai_nanguard.guard import policy
 from monai_nanguard.guard.answers import Answers, RollbackTarget
+from monai_nanguard.guard.snapshots import Snapshots
 from monai_nanguard.incidents.records import Incident, Tally
 from monai_nanguard.incidents.summary import share
 from monai_nanguard.state.snapshot import Snapshot
-from monai_nanguard.state.snapshots import Snapshots
 from monai_nanguard.step.fault import Fault
 
 

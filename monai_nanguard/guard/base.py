@@ -10,7 +10,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from monai_nanguard import torch_compat
 from monai_nanguard.errors import ArgumentTypeError
-from monai_nanguard.finite.memory import Memory
+from monai_nanguard.finite.monitor import Memory
 from monai_nanguard.guard.policy import Counters
 from monai_nanguard.incidents.files import FORMAT, OutputFolder, check_format
 from monai_nanguard.incidents.recorder import IncidentLog

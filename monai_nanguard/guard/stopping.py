@@ -13,13 +13,13 @@ from monai_nanguard.errors import TrainingStopped
 from monai_nanguard.explain.explainer import with_action
 from monai_nanguard.guard import messages
 from monai_nanguard.guard.base import GuardState
+from monai_nanguard.guard.snapshots import Snapshots
 from monai_nanguard.incidents.recorder import Recorder, now
 from monai_nanguard.incidents.records import Incident
 from monai_nanguard.logs import logger, printable
 from monai_nanguard.ranks.votes import own_rank
 from monai_nanguard.state.checkpoint import checkpoint_of
 from monai_nanguard.state.snapshot import Snapshot
-from monai_nanguard.state.snapshots import Snapshots
 from monai_nanguard.state.training_state import TrainingState
 from monai_nanguard.step.checks import is_usable
 from monai_nanguard.step.context import StepContext

@@ -11,12 +11,13 @@ from monai_nanguard.errors import TrainingStopped
 from monai_nanguard.explain.explainer import Explainer, RankReport, RunFacts, rank_at_fault, with_action
 from monai_nanguard.explain.replay import NoReplay, ReplayableStep
 from monai_nanguard.finite.detectors import Trend
-from monai_nanguard.finite.memory import Memory
+from monai_nanguard.finite.monitor import Memory
 from monai_nanguard.guard import messages, policy
 from monai_nanguard.guard.answers import Answers
 from monai_nanguard.guard.bad_steps import Gathered, bad_step_of, go_back, is_explained_by_batch
 from monai_nanguard.guard.base import GuardState
 from monai_nanguard.guard.signal_handlers import SignalHandlers
+from monai_nanguard.guard.snapshots import Snapshots
 from monai_nanguard.guard.stopping import Stopping, fingerprint_of, identity_of
 from monai_nanguard.incidents.recorder import Recorder
 from monai_nanguard.incidents.records import Incident
@@ -24,8 +25,7 @@ from monai_nanguard.incidents.summary import count_traits
 from monai_nanguard.logs import logger
 from monai_nanguard.ranks.votes import Votes, own_rank, world_size
 from monai_nanguard.state.discovery import DiscoveredObjects
-from monai_nanguard.state.loaded_weights import LoadedWeights
-from monai_nanguard.state.snapshots import Snapshots
+from monai_nanguard.state.training_state import LoadedWeights
 from monai_nanguard.step.checks import is_usable
 from monai_nanguard.step.context import StepContext
 from monai_nanguard.step.exceptions import in_short

@@ -1,4 +1,4 @@
-"""The hooks through which a `StepFinder` hears of a program's calls. None of them is on a module, so none is pickled."""
+"""The hooks through which a `StepFinder` hears of a program's calls. None is on a module, so none is pickled."""
 
 from __future__ import annotations
 

@@ -1,7 +1,9 @@
-"""The networks, optimizers and scalers under guard, and their tensors by name."""
+"""The networks, optimizers and scalers under guard, their tensors by name, and when the program loads new weights."""
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -15,7 +17,7 @@ from monai_nanguard.logs import logger
 from monai_nanguard.options import Options
 from monai_nanguard.state.discovery import DiscoveredObjects
 from monai_nanguard.state.step_start import Parts
-from monai_nanguard.tensors.fused import non_finite
+from monai_nanguard.tensors.fused import Probe, non_finite
 from monai_nanguard.tensors.memory import can_be_non_finite
 from monai_nanguard.tensors.values import count_non_finite
 from monai_nanguard.torch_compat import parameters_of
@@ -211,3 +213,60 @@ def _changed_by_forward(module: nn.Module) -> Iterator[tuple[str, Any, str]]:
 def outermost(networks: Sequence[nn.Module]) -> list[nn.Module]:
     inner = {id(module) for network in networks for module in network.modules() if module is not network}
     return [network for network in dict.fromkeys(networks) if id(network) not in inner]
+
+
+_ROUTINE = 20  # Steps. What rewrites the weights more often is a part of the training, as Lookahead is.
+_ROUNDING = 1e-5
+_HARMED = 1e3  # Times a tensor's norm. No load gives that, so such a write is harm to go back from.
+
+
+class LoadedWeights:
+    """Reads nothing from the device unless a weight was written to between the steps.
+
+    A write through `.data` leaves no mark on a tensor. `Movement` notices a large one a step later.
+    """
+
+    def __init__(self, model: TrainingState) -> None:
+        self._model = model
+        self._weights: Sequence[Tensor] = ()
+        self._versions: list[int] = []
+        self._norms: Sequence[float] = ()
+        self._first_norms: Sequence[float] = ()
+        self._steps_since_write = _ROUTINE
+
+    def note(self, norms: Sequence[float] | None = None) -> None:
+        """Remember the weights as the guard leaves them. `norms` are theirs, if they are known."""
+        weights = self._model.weights
+        self._norms = self._measure() if norms is None or len(norms) != len(weights) else norms
+        if len(weights) != len(self._weights):
+            self._first_norms = self._norms
+        self._weights, self._versions = weights, torch_compat.versions_of(weights)
+
+    def share_loaded(self) -> float:
+        """Before a step: the share of the weight tensors that the program has rewritten, if that was a load. Else 0."""
+        if self._weights is not self._model.weights:
+            self.note()
+        self._steps_since_write += 1
+        if (versions := torch_compat.versions_of(self._weights)) == self._versions:
+            return 0.0
+        steps, self._steps_since_write = self._steps_since_write, 0
+        if steps == 1:  # A write after every step is a constraint, such as a clamp.
+            return 0.0
+        norms = self._measure()
+        if steps < _ROUTINE and norms != self._first_norms:
+            return 0.0
+        pairs = zip(norms, self._norms, strict=True)
+        if not any(new < _HARMED * (old + 1) and not math.isclose(new, old, rel_tol=_ROUNDING) for new, old in pairs):
+            return 0.0
+        self._first_norms = self._norms = norms
+        return sum(map(operator.ne, versions, self._versions)) / len(versions)
+
+    def are_usable(self, norms: Sequence[float]) -> bool:
+        """Whether weights of these norms can come from a load."""
+        return all(new < _HARMED * (old + 1) for new, old in zip(norms, self._norms, strict=False))
+
+    def _measure(self) -> list[float]:
+        probe = Probe()
+        norms = probe.norms(self._model.weights)
+        probe.read()
+        return norms.values

@@ -9,7 +9,7 @@ from torch.optim import SGD, Adam, lr_scheduler
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from monai_nanguard import StepGuard, TrainingStopped
-from monai_nanguard.state import snapshots
+from monai_nanguard.guard import snapshots
 from tests.support import (
     NAN,
     actions,
