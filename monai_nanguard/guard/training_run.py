@@ -224,7 +224,7 @@ class TrainingRun:
             # The other ranks wait in a collective, and only the end of this process frees them.
             self.stop_after(result, NoReplay.RANKS_WAIT, "one rank raised where the others cannot be told")
             raise watch.unrecoverable_error
-        if not watch.step.continues:
+        if not watch.info.continues:
             self._earlier = self.guard.counters, result.updates
         elif self.action:  # The earlier part was bad, and has been answered.
             return
@@ -269,7 +269,7 @@ class TrainingRun:
         if finite and watch and meter:
             # A rollback in the middle of an accumulation window would keep gradients of the harmed weights.
             may_settle = result.reached_optimizer or not self._has_reached_optimizer
-            replay = again if watch.step.has_output else None
+            replay = again if watch.info.has_output else None
             if went_back := finite.follow(meter, result, replay, self._trend, may_settle):
                 self._trend = deepcopy(went_back[1].trend)
                 return went_back[0]

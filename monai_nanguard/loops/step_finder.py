@@ -132,18 +132,18 @@ class OpenStep:
         up at the end of a pass that had no good step, so such a sum is never taken for a model's loss.
         """
         good = self.model.good_losses.get(self._part(), [])
-        known = self.watch.step
+        known = self.watch.info
         if good or known.iteration < min(known.pass_length() or 0, LONGEST_PASS):
             self.losses.replace(good)
 
     def _part(self) -> int:
         """Its place among the steps of one iteration, as of a GAN's two optimizers."""
-        return len(self.model.stepped) if self.watch.step.continues else 0
+        return len(self.model.stepped) if self.watch.info.continues else 0
 
     def keep_losses(self) -> None:
         """Once it has ended."""
         if self.watch.result.is_bad:
-            if not (self.watch.step.is_unedited or self.watch.result.updates):  # The block is over.
+            if not (self.watch.info.is_unedited or self.watch.result.updates):  # The block is over.
                 self.hide_losses()
         elif self.losses.values:
             self.model.good_losses[self._part()] = self.losses.values
@@ -336,7 +336,7 @@ class StepFinder:
         model = step.model
         self._models.add_optimizer(model, optimizer)
         if self.is_unedited and not step.watch.updates and model.stepped and optimizer not in model.stepped:
-            step.watch.step = replace(step.watch.step, iteration=model.iteration, continues=True)
+            step.watch.info = replace(step.watch.info, iteration=model.iteration, continues=True)
             step.watch.must_veto |= model.run.action is not None
 
     def starts_iteration(self, source: Any) -> None:
@@ -424,12 +424,12 @@ class StepFinder:
             self.step = None
             self._arithmetic.stop()
             if not step.end(error, ends_program) and error:
-                run.recover(watch.step, error)
+                run.recover(watch.info, error)
                 return False
             self._act(step, ends_program and error is not None)
             return error is not None
         except BaseException as failure:
-            run.recover(watch.step, failure)
+            run.recover(watch.info, failure)
             raise
         finally:
             self.recording, step.error = Recording(), None
@@ -449,9 +449,9 @@ class StepFinder:
                 again = replace(again, is_whole=False)
         step.keep_losses()
         optimizers = [update.optimizer for update in watch.result.updates]
-        model.stepped = model.stepped + optimizers if watch.step.continues else optimizers
+        model.stepped = model.stepped + optimizers if watch.info.continues else optimizers
         self._next_iteration()
-        model.iteration, model.stepped_at = watch.step.iteration, step.began_at
+        model.iteration, model.stepped_at = watch.info.iteration, step.began_at
         if step.has_loader and model.last_batch != self.batches.count:
             model.batches, model.last_batch = model.batches + 1, self.batches.count
         if optimizers or watch.result.fault:

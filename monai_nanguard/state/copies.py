@@ -50,6 +50,11 @@ class _Candidate:
         self._queued: list[Numbers] = []
         self._last: list[list[float]] = []
 
+    @property
+    def is_proven(self) -> bool:
+        """Whether the module has followed the trained network often enough to need no more watching."""
+        return self.moves >= _PROOF
+
     def queue(self, probe: Probe) -> None:
         with torch.no_grad(), torch_compat.without_subclasses():
             self._queued = [probe.copy(_some_values(weights)) for weights in self._watched]
@@ -95,7 +100,7 @@ class NetworkCopies:
         self, model: TrainingState, nearby: Callable[[Shapes], Iterable[nn.Module]], also_restore: Sequence[Any]
     ) -> None:
         self._model, self._nearby, self._also_restore = model, nearby, also_restore
-        self._candidates: list[_Candidate] = []
+        self.candidates: list[_Candidate] = []
         self._seen: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._shapes: list[Shapes] = []
         self._shapes_of: object = None
@@ -110,9 +115,9 @@ class NetworkCopies:
             if id(module) not in self._seen and module not in model.trained:
                 self._seen[id(module)] = module
                 self._add(module, module in called)
-        alive = [one for one in self._candidates if one.module() is not None]
+        alive = [one for one in self.candidates if one.module() is not None]
         idle = [one for one in alive if not one.moves][:-_MOST_WATCHED]
-        self._candidates = [one for one in alive if one not in idle]
+        self.candidates = [one for one in alive if one not in idle]
 
     def _add(self, holder: nn.Module, is_called: bool) -> None:
         count = sum(1 for _ in holder.parameters())
@@ -122,7 +127,7 @@ class NetworkCopies:
         parts = (part for network in self._model.trained for part in network.modules())
         sources = {shapes: part for part in reversed([*parts]) if len(shapes := shapes_of(part)) >= least}
         named = (leaf for extra in self._also_restore for _, leaf in leaves(content_of(extra)))
-        others = (weight for one in self._candidates for weight in (one.module() or nn.Module()).parameters())
+        others = (weight for one in self.candidates for weight in (one.module() or nn.Module()).parameters())
         taken = {t.data_ptr() for t in (*self._model.all_weights, *named, *others) if _is_plain(t)}
         waiting = [holder]
         for module in waiting:
@@ -132,33 +137,22 @@ class NetworkCopies:
                 continue
             is_idle = all(_is_plain(w) and w.grad is None and w.data_ptr() not in taken for w in weights)
             if is_idle and any(weight.requires_grad for weight in source.parameters()):
-                self._candidates.append(_Candidate(module, source, is_called))
-
-    def queue(self, probe: Probe) -> None:
-        """At the end of a step, before its last read."""
-        for candidate in self._candidates:
-            if candidate.moves < _PROOF:
-                candidate.queue(probe)
-
-    def compare(self) -> None:
-        for candidate in self._candidates:
-            if candidate.moves < _PROOF:
-                candidate.compare()
+                self.candidates.append(_Candidate(module, source, is_called))
 
     @property
     def following(self) -> list[nn.Module]:
-        return [module for one in self._candidates if one.moves and (module := one.module()) is not None]
+        return [module for one in self.candidates if one.moves and (module := one.module()) is not None]
 
     def reset(self, restored: Sequence[Any]) -> None:
         """After a rollback, a copy that the snapshot did not hold starts again from the network."""
-        for candidate in self._candidates:
+        for candidate in self.candidates:
             if candidate.moves and not any(candidate.module() is other for other in restored):
                 for own, source in candidate.pairs():
                     overwrite(own, source.detach())
 
     def repair(self) -> None:
         """After a bad step, give a copy the network's values wherever it has taken in that step's NaN."""
-        for candidate in (one for one in self._candidates if one.was_finite or one.moves):
+        for candidate in (one for one in self.candidates if one.was_finite or one.moves):
             pairs = {id(own): (own, source) for own, source in candidate.pairs()}
             for tensor in non_finite(own for own, _ in pairs.values()):
                 if not non_finite([source := pairs[id(tensor)][1]]):

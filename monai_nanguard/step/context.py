@@ -1,4 +1,4 @@
-"""What lasts from one watched step to the next, and how a step is begun and undone."""
+"""The objects that all steps of a run share, and the ways to undo what a step has done to them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 from monai_nanguard.batches.batch import Batch
 from monai_nanguard.batches.traits import Traits
 from monai_nanguard.options import Options
-from monai_nanguard.patching import Undo
 from monai_nanguard.ranks import ddp
 from monai_nanguard.ranks.votes import Ranks
 from monai_nanguard.state.copies import NetworkCopies
@@ -31,15 +30,16 @@ from monai_nanguard.tensors.nests import map_leaves
 
 
 class StepContext:
-    """Serves the steps of one run, for as long as they work with the same networks.
+    """What lasts from one `Step` to the next, for as long as a run works with the same networks.
 
     Args:
         search: Finds what the step works with.
 
     Attributes:
         start: The state in which the current step began.
-        has_opened_window: Whether the last step opened an accumulation window, so that its start is the window's.
-        is_outdated: Whether the step has turned to other networks, so that the next one needs a new context.
+        window_start: The state in which the open accumulation window began.
+        has_opened_window: Whether the last step opened an accumulation window, so that `start` is the window's start.
+        is_outdated: Whether the step has turned to other networks, so that the next step needs a new `StepContext`.
     """
 
     def __init__(self, options: Options, search: Callable[[], DiscoveredObjects], is_training: bool) -> None:
@@ -55,18 +55,9 @@ class StepContext:
         self.batches = BatchCheck(parts, options.name_key)
         self.copies = NetworkCopies(self.model, self.found.nearby, options.also_restore)
         self.overflowed = amp.OverflowedGradients()
-        self.start, self._window_start = StepStart(parts), StepStart(parts)
+        self.start, self.window_start = StepStart(parts), StepStart(parts)
         self.is_outdated = self.has_opened_window = False
         self._searches_left = 3  # A step may make optimizers of its own all the time, as for adversarial noise.
-
-    def begin_step(self, undo: list[Undo]) -> None:
-        self.model.refresh()
-        self.overflowed.give_back()
-        self.passes.begin_step(undo)
-        self.accumulation.begin_step(undo)
-        if self.has_opened_window:
-            self.start, self._window_start, self.has_opened_window = self._window_start, self.start, False
-        self.start.save(for_replay=self.options.explain)
 
     def add_network(self, network: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         """Guard a network that the open step is about to call for the first time."""
@@ -97,7 +88,7 @@ class StepContext:
 
     def rewind_buffers(self, waiting_steps: int, keep_scale: bool = False) -> None:
         """Go back to the start of this step, or of the `waiting_steps` before it whose gradients are lost with it."""
-        (self._window_start if waiting_steps else self.start).restore(scalers=not keep_scale)
+        (self.window_start if waiting_steps else self.start).restore(scalers=not keep_scale)
 
     @torch.no_grad()
     def clear_gradients(self, keep_tensors: bool = False) -> None:
@@ -113,7 +104,31 @@ class StepContext:
     def describe_fault(
         self, symptoms: Sequence[Symptom], traits: Traits, updates: Sequence[Update], **more: Any
     ) -> Fault:
-        return describe_fault(self.model, self.batches, symptoms, traits, updates, **more)
+        """The facts of a step with a fault, once a bad one has been undone."""
+        model, batches = self.model, self.batches
+        check = checks.check_now(model)
+        bad_weights, moments, has_nan_rate = check.bad_weights(), tuple(check.bad_moments()), checks.has_nan_rate(model)
+        buffers = tuple(
+            name for symptom in check.symptoms() if symptom.kind is not Kind.WEIGHTS for name in symptom.names
+        )
+        statistics = (model.name_of_slot(slot) for slot in model.checked_buffers() if model.is_statistic(slot))
+        return Fault(
+            symptoms=tuple(symptoms),
+            traits=traits,
+            bad_fields=batches.bad_fields(traits),
+            harmless=frozenset(batches.harmless),
+            usual_peaks=dict(batches.usual_peaks),
+            bad_weights=tuple(map(model.name_of, bad_weights)),
+            bad_buffers=buffers,
+            has_bad_statistics=not set(buffers).isdisjoint(statistics),
+            bad_moments=moments,
+            has_nan_rate=has_nan_rate,
+            bad_at_start=tuple(model.bad_at_start),
+            ruinous_update=checks.ruinous_update(model, updates, bad_weights, bool(buffers or moments or has_nan_rate)),
+            learning_rates=tuple(model.learning_rates()),
+            loss_scale=min((scaler.get_scale() for scaler in model.parts.scalers), default=None),
+            **more,
+        )
 
     def result_without_device(self, batch: Any, iteration: int, epoch: int, error: str) -> StepResult:
         """What the host alone knows of a step in which the device was lost."""
@@ -143,35 +158,3 @@ class StepContext:
 
     def close(self) -> None:
         self.accumulation.release()
-
-
-def describe_fault(
-    model: TrainingState,
-    batches: BatchCheck,
-    symptoms: Sequence[Symptom],
-    traits: Traits,
-    updates: Sequence[Update],
-    **more: Any,
-) -> Fault:
-    """The facts of a step with a fault, once a bad one has been undone."""
-    check = checks.check_now(model)
-    bad_weights, moments, has_nan_rate = check.bad_weights(), tuple(check.bad_moments()), checks.has_nan_rate(model)
-    buffers = tuple(name for symptom in check.symptoms() if symptom.kind is not Kind.WEIGHTS for name in symptom.names)
-    statistics = (model.name_of_slot(slot) for slot in model.checked_buffers() if model.is_statistic(slot))
-    return Fault(
-        symptoms=tuple(symptoms),
-        traits=traits,
-        bad_fields=batches.bad_fields(traits),
-        harmless=frozenset(batches.harmless),
-        usual_peaks=dict(batches.usual_peaks),
-        bad_weights=tuple(map(model.name_of, bad_weights)),
-        bad_buffers=buffers,
-        has_bad_statistics=not set(buffers).isdisjoint(statistics),
-        bad_moments=moments,
-        has_nan_rate=has_nan_rate,
-        bad_at_start=tuple(model.bad_at_start),
-        ruinous_update=checks.ruinous_update(model, updates, bad_weights, bool(buffers or moments or has_nan_rate)),
-        learning_rates=tuple(model.learning_rates()),
-        loss_scale=min((scaler.get_scale() for scaler in model.parts.scalers), default=None),
-        **more,
-    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from monai_nanguard.batches.batch import Batch, is_small
 from monai_nanguard.batches.traits import Measurement
 from monai_nanguard.finite.monitor import Meter
 from monai_nanguard.finite.outliers import Ranges
-from monai_nanguard.patching import undoing
+from monai_nanguard.patching import Undo, undoing
 from monai_nanguard.ranks import ddp
 from monai_nanguard.ranks.votes import Votes
 from monai_nanguard.step import amp, checks
@@ -31,62 +31,6 @@ from monai_nanguard.step.symptoms import Kind, Symptom
 from monai_nanguard.tensors.fused import Probe, device_is_lost, non_finite
 from monai_nanguard.tensors.nests import batch_versions, tensors_in
 from monai_nanguard.torch_compat import parameters_of
-
-
-class Findings:
-    """The judgement at each optimizer and the one at the step's end both add to this.
-
-    Attributes:
-        probe: Holds the checks that wait for the next read from the device.
-        meter: Measures the step for finite faults, unless they are ignored.
-        outputs: The check of the outputs.
-        symptoms: What is wrong, apart from the outputs.
-        repaired: What was wrong with the gradients, if they were repaired.
-        losses: What the step gave to `backward`.
-        is_vetoed: Whether an update has been held back, as all later ones of this step then are.
-        raised: Whether an exception ended the step.
-        ended_window: Whether an update ended an accumulation window of several steps.
-        must_veto: Set this to make the step bad although nothing is wrong with it.
-        unrecoverable_error: An exception that reported NaN, and that the other ranks could not be told of.
-    """
-
-    def __init__(self, context: StepContext, meter: Meter | None) -> None:
-        self.context, self._model, self._options = context, context.model, context.options
-        self.probe, self.meter = Probe(), meter
-        self.outputs = OutputCheck(self.probe, self._options.every_loss)
-        self.symptoms: list[Symptom] = []
-        self.repaired: Symptom | None = None
-        self.losses: list[Tensor] = []
-        self.is_vetoed = self.raised = self.ended_window = self.must_veto = False
-        self.unrecoverable_error: Exception | None = None
-
-    def read(self) -> None:
-        self.probe.read()
-        self.outputs.settle()
-
-    def check_gradients(self, gradients: Gradients) -> bool:
-        """Note a symptom if the gradients cannot be used. Returns whether they were repaired instead."""
-        symptom = gradients.symptom(self._model.name_of)
-        if symptom is None:
-            return False
-        may_repair = self._options.repair_gradients and symptom.kind is Kind.GRADIENTS
-        if may_repair and not self.outputs.symptoms() and not non_finite(self.losses):
-            gradients.repair()
-            if gradients.symptom(self._model.name_of) is None:
-                self.repaired = symptom
-                return True
-        self.symptoms.append(symptom)
-        return False
-
-    def is_more_than_spike(self) -> bool:
-        return bool(self.symptoms or self.outputs.symptoms()) or self.must_veto
-
-    def is_bad(self) -> bool:
-        return self.is_more_than_spike() or self.is_vetoed or (self.meter is not None and self.meter.skips)
-
-    def agree(self, votes: Votes) -> Votes:
-        with self.context.passes.vote():
-            return self.context.ranks.agree(votes)
 
 
 @dataclass(frozen=True)
@@ -143,31 +87,53 @@ class _RaisedElsewhere(BaseException):
     """Ends the step on a rank that met no fault, because another has left it. No `except Exception` may swallow it."""
 
 
-class Step(Findings):
-    """One step. It reads from the device once per optimizer step, and once at the end.
+class Step:
+    """Measures one step, vetoes its updates if the step is bad, and then undoes what else the step has changed.
+
+    The step is judged before each `optimizer.step()` (`_judge`) and once more at its end (`_conclude`). Each
+    judgement reads from the device once. What to do next, such as a rollback, is for `TrainingRun` to decide.
 
     Attributes:
+        info: What the adapter knew of the step before it began.
+        probe: Holds the checks that wait for the next read from the device.
+        meter: Measures the step for spikes, collapses and stalls, unless the options ignore those.
+        outputs: The check of the step's outputs.
+        symptoms: What is wrong, apart from the outputs.
+        repaired: What was wrong with the gradients or buffers, if they were repaired.
+        losses: What the step gave to `backward`.
         updates: The calls of `optimizer.step` so far.
-        result: What happened, once `watching` has ended.
+        is_vetoed: Whether an update has been held back. All later updates of the step are then held back too.
+        raised: Whether an exception ended the step.
+        ended_window: Whether an update ended an accumulation window of several steps.
+        must_veto: Set this to make the step bad although nothing is wrong with it.
         ends_program: Set this if an exception goes on to end the program, so that no other rank is waited for.
+        unrecoverable_error: An exception that reported NaN, and that the other ranks could not be told of.
+        result: What happened, once `watching` has ended.
     """
 
-    def __init__(self, context: StepContext, step: StepInfo, extras: StepRequests) -> None:
-        super().__init__(context, extras.meter)
-        self.step, self._extras = step, extras
-        self.result: StepResult
+    def __init__(self, context: StepContext, info: StepInfo, requests: StepRequests) -> None:
+        self.context, self._model, self._options = context, context.model, context.options
+        self.info, self._requests = info, requests
+        self.probe, self.meter = Probe(), requests.meter
+        self.outputs = OutputCheck(self.probe, self._options.every_loss)
+        self.symptoms: list[Symptom] = []
+        self.repaired: Symptom | None = None
+        self.losses: list[Tensor] = []
         self.updates: list[Update] = []
+        self.is_vetoed = self.raised = self.ended_window = self.must_veto = False
         self.ends_program = self._in_backward = False
+        self.unrecoverable_error: Exception | None = None
+        self.result: StepResult
 
     @contextmanager
     def watching(self) -> Iterator[Step]:
         """Wrap the step's code in this. An exception passes through, unless it is the sign of a bad step."""
-        versions = batch_versions(self.step.batch)
+        versions = batch_versions(self.info.batch)
         try:
             with undoing() as undo:
-                self.context.begin_step(undo)
+                self._begin(undo)
                 self._hooks = OptimizerHooks(
-                    undo, self._judge, self._adopt, self._extras.lr_factor, self._extras.lr_cap
+                    undo, self._judge, self._adopt, self._requests.lr_factor, self._requests.lr_cap
                 )
                 self.updates = self._hooks.updates
                 self._scalers = amp.ScalerHooks(self.context.start, self._hooks, self._note_loss)
@@ -175,7 +141,7 @@ class Step(Findings):
                 if self._model.is_training:
                     self._scalers.install(undo)
                     hooks.intercept(undo, torch.autograd, "backward", self._backward)
-                with self.context.batches.screen(self.step.batch, None if self.step.has_output else self._note_kernel):
+                with self.context.batches.screen(self.info.batch, None if self.info.has_output else self._note_kernel):
                     yield self
         except _RaisedElsewhere as signal:
             self.raised = True
@@ -186,15 +152,26 @@ class Step(Findings):
             self.raised = True
             self.symptoms.append(Symptom(Kind.EXCEPTION, detail=in_short(error)))
             self._catch_up(error)
-        changed_batch = versions != batch_versions(self.step.batch)
-        self.result = Conclusion(self, self.step, self._extras).result(tuple(self.updates), changed_batch)
+        self.result = self._conclude(changed_batch=versions != batch_versions(self.info.batch))
         self.release()
+
+    def _begin(self, undo: list[Undo]) -> None:
+        """Save what the step can change without an optimizer, such as running statistics."""
+        context = self.context
+        self._model.refresh()
+        context.overflowed.give_back()
+        if self._model.parts.wrappers:
+            context.passes.begin_step(undo)
+        context.accumulation.begin_step(undo)
+        if context.has_opened_window:
+            context.start, context.window_start, context.has_opened_window = context.window_start, context.start, False
+        context.start.save(for_replay=self._options.explain)
 
     def release(self) -> None:
         """The hooks refer back to this object, which would keep the networks and the losses on their device."""
         for name in ("_hooks", "_scalers", "losses"):
             vars(self).pop(name, None)
-        self.step = replace(self.step, on_veto=StepInfo.on_veto) if not self.step.has_output else self.step
+        self.info = replace(self.info, on_veto=StepInfo.on_veto) if not self.info.has_output else self.info
 
     def observe(self, output: Any) -> None:
         """Check an output of the step. Call this before something such as postprocessing can hide a NaN in it."""
@@ -225,10 +202,10 @@ class Step(Findings):
     def _is_sign_of_bad_step(self, error: Exception) -> bool:
         if must_propagate(error) or device_is_lost(self._model.parts.devices):
             return False
-        self.read()
+        self._read()
         batches = self.context.batches
         is_known = self.is_vetoed or self.outputs.symptoms() or reports_non_finite(error)
-        return bool(is_known or batches.bad_fields(batches.measure(self.step.batch)))
+        return bool(is_known or batches.bad_fields(batches.measure(self.info.batch)))
 
     def _catch_up(self, error: Exception) -> None:
         if not self.ends_program and self.context.passes.catch_up():
@@ -243,7 +220,7 @@ class Step(Findings):
         self.losses += losses
         if self.meter:
             self.meter.note_losses(losses, self.probe)
-        if not self.step.has_output:
+        if not self.info.has_output:
             self.observe({"loss": losses[0] if len(losses) == 1 else losses})
 
     @torch_compat.never_compiled
@@ -255,7 +232,7 @@ class Step(Findings):
         self.context.accumulation.look()
         self._in_backward = True
         try:
-            with self.context.passes.backward():
+            with self.context.passes.backward() if self._model.parts.wrappers else nullcontext():
                 backward(*args, **kwargs)
         finally:
             self._in_backward = False
@@ -266,10 +243,10 @@ class Step(Findings):
     def _withhold_bad_gradients(self) -> None:
         """An update that is written by hand cannot be vetoed, so it gets gradients of zero."""
         gradients = Gradients(self._model.weights, self.probe)
-        self.read()
-        self.check_gradients(gradients)
+        self._read()
+        self._check_gradients(gradients)
         # Bad gradients reach every rank. A bad loss may not, and the ranks' weights must stay the same.
-        if self.symptoms or (self.is_bad() and self.context.ranks.size == 1):
+        if self.symptoms or (self._is_bad() and self.context.ranks.size == 1):
             self.context.clear_gradients(keep_tensors=True)
 
     def _judge(self, optimizer: Optimizer, loss: Any, refused: bool) -> Update:
@@ -278,23 +255,23 @@ class Step(Findings):
         self.ended_window |= had_window
         if self.is_vetoed:
             return self._veto(optimizer)
-        self.observe(self.step.peek())
+        self.observe(self.info.peek())
         if self._options.output_transform is None and loss is not None:
             self.observe({"loss": loss})
         gradients = Gradients(() if refused else parameters_of(optimizer), self.probe)
         fused = amp.FusedScale(optimizer, self.probe)
-        self.read()
+        self._read()
         overflow, repaired = refused or fused.overflowed(), False
         if overflow and non_finite(self.losses):
             self.symptoms.append(Symptom(Kind.LOSS))
         elif not overflow:
             if scale := fused.scale():
                 gradients.allow_for_scale(scale)
-            repaired = self.check_gradients(gradients)
-            if self.meter and not (self.is_bad() or lost_micro_batch):
+            repaired = self._check_gradients(gradients)
+            if self.meter and not (self._is_bad() or lost_micro_batch):
                 self.meter.judge_gradients(optimizer, gradients)
-        own = Votes(at_optimizer=True, bad=self.is_bad(), overflow=overflow, lost_micro_batch=lost_micro_batch)
-        agreed = self.agree(own)
+        own = Votes(at_optimizer=True, bad=self._is_bad(), overflow=overflow, lost_micro_batch=lost_micro_batch)
+        agreed = self._agree(own)
         self.is_vetoed = agreed.bad
         if agreed.raised:
             raise _RaisedElsewhere
@@ -311,69 +288,94 @@ class Step(Findings):
         return Update(optimizer, Outcome.REPAIRED if repaired else Outcome.UPDATED, norm)
 
     def _veto(self, optimizer: Optimizer) -> Update:
-        if not self.step.has_output:
-            self.read()
+        if not self.info.has_output:
+            self._read()
             self.losses = [loss.clone() for loss in self.losses]  # `on_veto` may write to them.
-            self.step.on_veto()
+            self.info.on_veto()
         return Update(optimizer, Outcome.VETOED)
 
+    def _read(self) -> None:
+        self.probe.read()
+        self.outputs.settle()
 
-class Conclusion:
-    """Ends one step, with one read from the device."""
+    def _check_gradients(self, gradients: Gradients) -> bool:
+        """Note a symptom if the gradients cannot be used. Returns whether they were repaired instead."""
+        symptom = gradients.symptom(self._model.name_of)
+        if symptom is None:
+            return False
+        may_repair = self._options.repair_gradients and symptom.kind is Kind.GRADIENTS
+        if may_repair and not self.outputs.symptoms() and not non_finite(self.losses):
+            gradients.repair()
+            if gradients.symptom(self._model.name_of) is None:
+                self.repaired = symptom
+                return True
+        self.symptoms.append(symptom)
+        return False
 
-    def __init__(self, found: Findings, step: StepInfo, extras: StepRequests) -> None:
-        self._found, self._step, self._extras = found, step, extras
-        self._context, self._model, self._options = found.context, found.context.model, found.context.options
+    def _is_more_than_spike(self) -> bool:
+        return bool(self.symptoms or self.outputs.symptoms()) or self.must_veto
 
-    def result(self, updates: tuple[Update, ...], changed_batch: bool) -> StepResult:
-        found, context, model, step = self._found, self._context, self._model, self._step
-        probe = found.probe
+    def _is_bad(self) -> bool:
+        return self._is_more_than_spike() or self.is_vetoed or (self.meter is not None and self.meter.skips)
+
+    def _agree(self, votes: Votes) -> Votes:
+        """Combine this rank's votes with those of the other ranks."""
+        if not self._model.parts.wrappers:
+            return votes
+        with self.context.passes.vote():
+            return self.context.ranks.agree(votes)
+
+    def _conclude(self, changed_batch: bool) -> StepResult:
+        """Make the last checks with one read from the device, vote with the other ranks, and undo a bad step."""
+        context, model, info, probe, updates = self.context, self._model, self.info, self.probe, tuple(self.updates)
         model.refresh()
         outcomes = {update.outcome for update in updates}
         grad_norm = max((update.grad_norm for update in updates if update.grad_norm is not None), default=None)
         reached = [update.optimizer for update in updates]
-        check_moments = self._extras.check_moments or checks.may_overflow_moments(model, grad_norm)
-        check = checks.StateCheck(model, probe, weights=self._extras.check_weights, moments=check_moments)
+        check_moments = self._requests.check_moments or checks.may_overflow_moments(model, grad_norm)
+        check = checks.StateCheck(model, probe, weights=self._requests.check_weights, moments=check_moments)
         waiting = self._waiting_gradients(reached)
         scales = amp.queue_scales(model.parts, probe)
-        measures_batch = (self._extras.measure_batch or Outcome.OVERFLOW in outcomes) and is_small(step.batch)
+        measures_batch = (self._requests.measure_batch or Outcome.OVERFLOW in outcomes) and is_small(info.batch)
         measurement = self._measure_batch() if measures_batch else None
-        if found.meter:
-            found.meter.queue_end(probe)
-        context.copies.queue(probe)
-        found.read()
-        context.copies.compare()
+        if self.meter:
+            self.meter.queue_end(probe)
+        for candidate in (unproven := [one for one in context.copies.candidates if not one.is_proven]):
+            candidate.queue(probe)
+        self._read()
+        for candidate in unproven:
+            candidate.compare()
 
         traits = measurement.traits() if measurement else None
         scale = min((numbers.values[0] for numbers in scales), default=None)
         overflowed = [o for o, gradients in waiting.items() if not math.isfinite(gradients.norm())] if scales else []
-        for gradients in () if scales or found.is_vetoed else waiting.values():
-            found.check_gradients(gradients)
+        for gradients in () if scales or self.is_vetoed else waiting.values():
+            self._check_gradients(gradients)
         reports_overflow = self._judge_overflow(Outcome.OVERFLOW in outcomes, bool(overflowed), scale)
         self._judge_state(check)
-        bad_moments = {} if found.is_bad() else check.bad_moments()
-        if found.meter and not found.is_bad():
-            found.meter.judge_end(check, {} if scales else waiting, found.outputs.loss)
+        bad_moments = {} if self._is_bad() else check.bad_moments()
+        if self.meter and not self._is_bad():
+            self.meter.judge_end(check, {} if scales else waiting, self.outputs.loss)
         own = Votes(
-            bad=found.is_bad(),
-            raised=found.raised and not step.is_unedited,
-            repaired=found.repaired is not None,
+            bad=self._is_bad(),
+            raised=self.raised and not info.is_unedited,
+            repaired=self.repaired is not None,
             bad_moments=bool(bad_moments),
             open_overflow=bool(overflowed),
-            needs_old_scale=found.is_bad() and not reports_overflow,
-            non_finite=found.is_more_than_spike(),
-            has_pending_fault=found.meter is not None and found.meter.has_pending_fault,
+            needs_old_scale=self._is_bad() and not reports_overflow,
+            non_finite=self._is_more_than_spike(),
+            has_pending_fault=self.meter is not None and self.meter.has_pending_fault,
         )
         agreed, others_reached = self._agree_at_end(own)
-        is_spike = agreed.bad and found.meter is not None and not agreed.non_finite
+        is_spike = agreed.bad and self.meter is not None and not agreed.non_finite
         if agreed.bad_moments and not agreed.bad:
             self._reset_moments(bad_moments)
             agreed = replace(agreed, bad=self._options.policy == "stop", needs_old_scale=True)
 
         with_gradients = [o for o, gradients in waiting.items() if o is not None and gradients.norm() != 0]
         waiting_steps = 0 if any(outcome.changes_weights for outcome in outcomes) else context.accumulation.good_steps
-        ends_window = True if others_reached else step.ends_window()
-        context.accumulation.end_step(StepEnd(agreed.bad, found.raised, reached, with_gradients, ends_window))
+        ends_window = True if others_reached else info.ends_window()
+        context.accumulation.end_step(StepEnd(agreed.bad, self.raised, reached, with_gradients, ends_window))
         context.has_opened_window = context.accumulation.good_steps == 1
         if agreed.bad:
             self._undo(waiting_steps, keep_scale=not agreed.needs_old_scale)
@@ -383,10 +385,10 @@ class Conclusion:
                 context.batches.note_good_batch(traits)
         fault = None
         if (agreed.bad or agreed.repaired or agreed.bad_moments) and not is_spike:
-            shown = found.outputs.symptoms()
-            hidden = [symptom for symptom in found.symptoms if not (shown and symptom.kind is Kind.LOSS)]
-            symptoms = [*shown, *hidden] or list(filter(None, [found.repaired]))
-            traits = traits or context.batches.measure(step.batch)
+            shown = self.outputs.symptoms()
+            hidden = [symptom for symptom in self.symptoms if not (shown and symptom.kind is Kind.LOSS)]
+            symptoms = [*shown, *hidden] or list(filter(None, [self.repaired]))
+            traits = traits or context.batches.measure(info.batch)
             fault = context.describe_fault(
                 symptoms,
                 traits,
@@ -394,18 +396,18 @@ class Conclusion:
                 changed_batch=changed_batch,
                 reports_overflow=reports_overflow,
                 passed_over=self._was_passed_over(updates),
-                repeats_batch=step.repeats_batch,
+                repeats_batch=info.repeats_batch,
             )
         return StepResult(
-            iteration=step.iteration,
-            epoch=step.epoch,
-            batch=step.batch,
+            iteration=info.iteration,
+            epoch=info.epoch,
+            batch=info.batch,
             start=context.start,
             is_bad=agreed.bad,
             updates=updates,
             reached_optimizer=bool(updates) or others_reached,
-            ended_window=found.ended_window,
-            measures=Measures(found.outputs.loss, grad_norm, check.weight_norm(), scale, check.weight_norms.values),
+            ended_window=self.ended_window,
+            measures=Measures(self.outputs.loss, grad_norm, check.weight_norm(), scale, check.weight_norms.values),
             traits=traits,
             fault=fault,
             is_spike=is_spike,
@@ -414,11 +416,11 @@ class Conclusion:
 
     def _judge_state(self, check: checks.StateCheck) -> None:
         """In a step that is finite otherwise, a buffer that holds no running statistics is no reason to undo it."""
-        found, model, start = self._found, self._model, self._context.start
+        model, start = self._model, self.context.start
         symptoms = check.symptoms(start)
         slots = check.bad_buffers() if [symptom.kind for symptom in symptoms] == [Kind.BUFFERS] else []
-        if not slots or found.is_bad() or not model.is_training or any(map(model.is_statistic, slots)):
-            found.symptoms += symptoms
+        if not slots or self._is_bad() or not model.is_training or any(map(model.is_statistic, slots)):
+            self.symptoms += symptoms
             return
         for slot in filter(start.was_non_finite, slots):  # The program keeps a NaN there, such as a score.
             model.allow(slot)
@@ -426,85 +428,80 @@ class Conclusion:
             symptom = Symptom(Kind.BUFFERS, tuple(map(model.name_of_slot, slots)))
             if self._options.policy != "stop" and all(map(start.has_copy, slots)):
                 start.restore_buffers(slots)
-                found.repaired = found.repaired or symptom
+                self.repaired = self.repaired or symptom
             else:
-                found.symptoms.append(symptom)
+                self.symptoms.append(symptom)
 
     def _was_passed_over(self, updates: tuple[Update, ...]) -> bool:
         """Whether the program has left out its backward pass, or an update that it makes in every other step."""
-        if updates or self._found.raised or not self._model.parts.optimizers:
+        if updates or self.raised or not self._model.parts.optimizers:
             return False
-        return not (self._found.losses and self._context.accumulation.accumulates)
+        return not (self.losses and self.context.accumulation.accumulates)
 
     def _measure_batch(self) -> Measurement:
-        found, batch = self._found, Batch(self._step.batch, self._options.name_key)
-        measurement = Measurement(batch, found.probe)
-        if found.meter:
-            found.meter.ranges = Ranges(batch, measurement, found.probe)
+        batch = Batch(self.info.batch, self._options.name_key)
+        measurement = Measurement(batch, self.probe)
+        if self.meter:
+            self.meter.ranges = Ranges(batch, measurement, self.probe)
         return measurement
 
     def _agree_at_end(self, own: Votes) -> tuple[Votes, bool]:
         """The ranks' last vote, and whether another rank called an optimizer that this one left out."""
-        if self._found.unrecoverable_error:
+        if self.unrecoverable_error:
             return own, False
         others_reached = False
         while True:
             # The step may have returned by its own check.
-            if own.bad and not self._found.raised and not self._found.is_vetoed:
-                self._context.passes.catch_up()
-            agreed = self._found.agree(own)
+            if own.bad and not self.raised and not self.is_vetoed:
+                self.context.passes.catch_up()
+            agreed = self._agree(own)
             if not agreed.at_optimizer:
                 return agreed, others_reached
             others_reached = True
-            if self._found.raised and not agreed.raised:
-                self._context.passes.catch_up()
+            if self.raised and not agreed.raised:
+                self.context.passes.catch_up()
 
     def _waiting_gradients(self, reached: list[Optimizer]) -> dict[Any, Gradients]:
         """The gradients that no optimizer has used in this step, as in the middle of an accumulation window."""
         model = self._model
-        if self._found.raised or not model.is_training:
+        if self.raised or not model.is_training:
             return {}
         if not model.parts.optimizers:
-            return {None: Gradients(model.weights, self._found.probe)}
-        return {o: Gradients(parameters_of(o), self._found.probe) for o in model.parts.optimizers if o not in reached}
+            return {None: Gradients(model.weights, self.probe)}
+        return {o: Gradients(parameters_of(o), self.probe) for o in model.parts.optimizers if o not in reached}
 
     def _judge_overflow(self, was_skipped: bool, is_waiting: bool, scale: float | None) -> bool:
         """Returns whether the output is bad only because it reports the overflow, as a gradient norm does."""
         if not (was_skipped or is_waiting):
             return False
-        symptom = amp.symptom_of_overflow(self._found.losses, scale if was_skipped else None)
-        if symptom and symptom not in self._found.symptoms:
-            self._found.symptoms.append(symptom)
-        return (
-            not symptom
-            and was_skipped
-            and bool(self._found.losses)
-            and self._found.is_bad()
-            and not self._found.is_vetoed
-        )
+        symptom = amp.symptom_of_overflow(self.losses, scale if was_skipped else None)
+        if symptom and symptom not in self.symptoms:
+            self.symptoms.append(symptom)
+        return not symptom and was_skipped and bool(self.losses) and self._is_bad() and not self.is_vetoed
 
     def _reset_moments(self, own: dict[str, Tensor]) -> None:
         """Every rank resets the same parameters, or their weights would drift apart."""
         weights, bad = self._model.all_weights, set(map(id, own.values()))
-        places = self._context.ranks.gather([index for index, weight in enumerate(weights) if id(weight) in bad])
+        places = self.context.ranks.gather([index for index, weight in enumerate(weights) if id(weight) in bad])
         checks.reset_moments(self._model, [weights[index] for index in set().union(*places)])
         if own:
-            self._found.symptoms.append(Symptom(Kind.OPTIMIZER_STATE, tuple(own)))
+            self.symptoms.append(Symptom(Kind.OPTIMIZER_STATE, tuple(own)))
 
     def _undo(self, waiting_steps: int, keep_scale: bool) -> None:
-        self._context.rewind_buffers(waiting_steps, keep_scale)
-        self._context.clear_gradients(keep_tensors=self._step.is_unedited)
+        self.context.rewind_buffers(waiting_steps, keep_scale)
+        self.context.clear_gradients(keep_tensors=self.info.is_unedited)
         ddp.reset_compression(self._model.parts.wrappers)
-        if self._found.raised:
+        if self.raised:
             amp.forget_step(self._model.parts)
 
     def _finish_good_step(self, outcomes: set[Outcome], waiting_steps: int, overflowed: list[Any] | None) -> None:
-        self._context.passes.end_good_step()
+        if self._model.parts.wrappers:
+            self.context.passes.end_good_step()
         if outcomes == {Outcome.DROPPED}:
-            self._context.rewind_buffers(waiting_steps)
+            self.context.rewind_buffers(waiting_steps)
         if Outcome.OVERFLOW in outcomes or Outcome.REPAIRED in outcomes:
             ddp.reset_compression(self._model.parts.wrappers)
-        must_hide = bool(outcomes & {Outcome.OVERFLOW, Outcome.DROPPED}) or (overflowed and self._step.has_handlers)
-        if must_hide and not self._step.is_unedited:
+        must_hide = bool(outcomes & {Outcome.OVERFLOW, Outcome.DROPPED}) or (overflowed and self.info.has_handlers)
+        if must_hide and not self.info.is_unedited:
             waiting = [optimizer for optimizer in overflowed or () if optimizer is not None]
-            self._context.overflowed.hide(self._model, waiting, also_waiting=self._step.has_handlers)
+            self.context.overflowed.hide(self._model, waiting, also_waiting=self.info.has_handlers)
