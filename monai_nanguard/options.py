@@ -15,7 +15,6 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from monai_nanguard.errors import ArgumentError, ArgumentTypeError
-from monai_nanguard.explain.replay import NoReplay, ReplayableStep
 from monai_nanguard.hooks import hookable
 from monai_nanguard.incidents.records import Incident
 from monai_nanguard.unsupported import refuse_unsupported
@@ -137,11 +136,6 @@ class Options:
     def checked(self, output: Any) -> Any:
         """The part of a step's output that must be finite."""
         return output if self.output_transform is None else self.output_transform(output)
-
-    def may_replay(self, again: ReplayableStep | NoReplay, draws_data: bool) -> ReplayableStep | NoReplay:
-        if not self.explain:
-            return NoReplay.SWITCHED_OFF
-        return NoReplay.DRAWS_DATA if draws_data else again
 
     def _check_objects(self) -> None:
         refuse_unsupported((*self.networks, *self.optimizers, *self.scalers))

@@ -16,7 +16,7 @@ from monai_nanguard.data.splitting import CannotSplit, select
 from monai_nanguard.errors import NanGuardError
 from monai_nanguard.evaluation.predictions import CheckPlan, EndStep, PredictionCheck, kinds_in_input, parameterless
 from monai_nanguard.explain.explainer import Explainer, RankReport, RunFacts
-from monai_nanguard.explain.replay import NoReplay, ReplayableStep
+from monai_nanguard.explain.replay import NoReplay, ReplayableStep, if_allowed
 from monai_nanguard.guard.base import GuardState
 from monai_nanguard.incidents.recorder import now
 from monai_nanguard.incidents.records import Incident, Sample
@@ -228,7 +228,7 @@ class EvaluationRun:
             self._leave_out(attempt, positions)
 
     def _explain(self, attempt: Attempt, positions: Sequence[int]) -> RankReport:
-        again = self._guard.options.may_replay(attempt.again, self.context.found.draws_data)
+        again = if_allowed(attempt.again, self.context)
         again = NoReplay.RANKS_WAIT if self.talks_to_ranks else again
         report = self._explainer.explain(attempt.result, again, self._run_facts())
         known = (sample for sample in report.incident.samples if sample.index < len(positions))

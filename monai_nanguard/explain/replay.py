@@ -21,6 +21,7 @@ from monai_nanguard import hooks, torch_compat
 from monai_nanguard.explain.sandbox import Sandbox
 from monai_nanguard.patching import Undo, set_until, undoing
 from monai_nanguard.state.step_start import Parts, StepStart, refill
+from monai_nanguard.step.context import StepContext
 from monai_nanguard.step.exceptions import in_short, release_frames, reports_non_finite
 from monai_nanguard.step.result import StepResult
 from monai_nanguard.step.screen import Screen
@@ -231,3 +232,10 @@ def _in_turn(_: object, wrapper: Any, replicas: list[nn.Module], inputs: list[An
     """A dispatch mode does not reach the threads of `DataParallel`."""
     calls = zip(replicas, inputs, kwargs, strict=False)
     return [replica(*(args if isinstance(args, list | tuple) else (args,)), **named) for replica, args, named in calls]
+
+
+def if_allowed(again: ReplayableStep | NoReplay, context: StepContext) -> ReplayableStep | NoReplay:
+    """`again`, or the reason why the options or the step's own code rule out a replay."""
+    if not context.options.explain:
+        return NoReplay.SWITCHED_OFF
+    return NoReplay.DRAWS_DATA if context.found.draws_data else again

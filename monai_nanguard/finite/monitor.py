@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,16 +12,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from monai_nanguard.batches.batch import Batch, is_small
-from monai_nanguard.explain.hidden_overflow import hidden_overflow
-from monai_nanguard.explain.replay import ReplayableStep
+from monai_nanguard.batches.traits import Traits
 from monai_nanguard.finite import wording
 from monai_nanguard.finite.detectors import LARGE_UPDATE, Collapse, Detectors, Signals, Spike, Stall
 from monai_nanguard.finite.movement import Movement
 from monai_nanguard.finite.outliers import Outlier, Outliers, Ranges
-from monai_nanguard.guard.snapshots import Snapshots
-from monai_nanguard.step.checks import Gradients, StateCheck
-from monai_nanguard.step.context import StepContext
-from monai_nanguard.step.result import Outcome, StepResult
+from monai_nanguard.incidents.records import Origin
+from monai_nanguard.options import Options
+from monai_nanguard.state.training_state import TrainingState
 from monai_nanguard.tensors.fused import Numbers, Probe
 
 
@@ -79,8 +77,8 @@ class Meter:
         ranges: Those of the batch, if it is measured.
     """
 
-    def __init__(self, follower: FiniteFaultMonitor, step: int, batch: Any) -> None:
-        self._follower, self._model, self._batch = follower, follower.context.model, batch
+    def __init__(self, monitor: FiniteFaultMonitor, step: int, batch: Any) -> None:
+        self._monitor, self._model, self._batch = monitor, monitor.model, batch
         self._losses: list[Numbers] = []
         self._outlier: list[Outlier | None] = []
         self._losses_used = 0
@@ -94,30 +92,30 @@ class Meter:
     @property
     def has_pending_fault(self) -> bool:
         """Whether the ranks have something to talk about after this step."""
-        return self.is_ruinous or self._follower.has_pending_fault
+        return self.is_ruinous or self._monitor.has_pending_fault
 
     @property
     def needs_target(self) -> bool:
         """Whether the batch must be measured, since a gradient is rightly 0 on an empty target."""
-        return self._follower.memory.detectors.stalls.needs_target
+        return self._monitor.memory.detectors.stalls.needs_target
 
     def note_losses(self, losses: Sequence[Tensor], probe: Probe) -> None:
         """What goes into `backward` is known before the update, and is surely a loss, unlike a step's output."""
         self._losses += [probe.total(loss) for loss in losses if loss.is_floating_point() and not loss.is_meta]
 
-    def judge_gradients(self, optimizer: Optimizer, gradients: Gradients) -> None:
-        """Note gradients that are finite and have been read."""
-        signals, (tensors, live) = self.signals, gradients.live()
+    def judge_gradients(self, optimizer: Optimizer, norm: float, tensors: int, live: Sequence[Tensor]) -> None:
+        """Note an optimizer's finite gradients: their `norm`, their number, and the weights where they are not 0."""
+        signals = self.signals
         rates = [_on_host(group.get("lr")) for group in optimizer.param_groups]
         if new_losses := len(self._losses) - self._losses_used:
-            self._losses_used, self._follower.has_one_loss = len(self._losses), new_losses == 1
+            self._losses_used, self._monitor.has_one_loss = len(self._losses), new_losses == 1
         if tensors:
-            name, shares_loss = self._name_of(optimizer), self._follower.has_one_loss and not new_losses
+            name, shares_loss = self._name_of(optimizer), self._monitor.has_one_loss and not new_losses
             self.live_weights = list(map(self._model.name_of, live)) if len(live) <= 2 else []
             self.signals = replace(
                 signals,
                 loss=self._loss(),
-                gradients={**signals.gradients, name: gradients.norm()},
+                gradients={**signals.gradients, name: norm},
                 sharing=(*signals.sharing, name) if shares_loss else signals.sharing,
                 lr=max((rate for rate in (signals.lr, *rates) if rate is not None), default=None),
                 scheduled=signals.scheduled or any("initial_lr" in group for group in optimizer.param_groups),
@@ -129,48 +127,54 @@ class Meter:
     def before_update(self) -> None:
         if not self._will_update:
             self._will_update = True
-            self._follower.movement.before_update(self._model.weights)
+            self._monitor.movement.before_update(self._model.weights)
 
     def queue_end(self, probe: Probe) -> None:
         if self._will_update:
-            self._follower.movement.after_update(self._model.weights, probe)
+            self._monitor.movement.after_update(self._model.weights, probe)
 
-    def judge_end(self, check: StateCheck, waiting: Mapping[Any, Gradients], output_loss: float | None) -> None:
-        """Note the rest of a finite step. `waiting` are the unscaled gradients that no optimizer has used yet."""
-        follower, update = self._follower, None
+    def judge_end(
+        self,
+        weight_norms: list[float],
+        variances: Mapping[str, float],
+        waiting: Mapping[Any, float],
+        output_loss: float | None,
+    ) -> None:
+        """Note the rest of a finite step. `waiting` has the gradient norm of each optimizer that has yet to step."""
+        monitor, update = self._monitor, None
         if self._will_update:
-            update, self.weights_replaced = follower.movement.result()
-            if update == 0 and check.weight_norms.values != follower.weight_norms:
+            update, self.weights_replaced = monitor.movement.result()
+            if update == 0 and weight_norms != monitor.weight_norms:
                 update = None  # What moved lies outside the sample, as a few rows of an embedding may.
-        follower.weight_norms = check.weight_norms.values
+        monitor.weight_norms = weight_norms
         self.signals = signals = replace(
             self.signals,
             loss=self._loss() if self._losses else output_loss,
             update=update,
-            variances=check.variance_norms(),
+            variances=variances,
             lr=None if update and self.signals.lr == 0 else self.signals.lr,  # Some optimizers choose their own.
         )
         if self.skips or self.weights_replaced:
             return
         if not self._will_update:
-            norms = {self._name_of(optimizer): gradients.norm() for optimizer, gradients in waiting.items()}
+            norms = {self._name_of(optimizer): norm for optimizer, norm in waiting.items()}
             self._judge(replace(signals, gradients=norms), can_undo=True)
             return
         self._judge(signals, can_undo=False)
-        if follower.acts and self.suspicion:
+        if monitor.acts and self.suspicion:
             self.is_ruinous = self.suspicion.is_sure and (update or 0.0) > LARGE_UPDATE
             if not self.is_ruinous:  # The update was of ordinary size, and running statistics can still be put back.
                 self._judge(Signals(signals.step, variances=signals.variances), can_undo=True)
 
     def _judge(self, signals: Signals, can_undo: bool) -> None:
-        follower = self._follower
-        if self.skips or (spike := follower.memory.detectors.spikes.suspect(signals)) is None:
+        monitor = self._monitor
+        if self.skips or (spike := monitor.memory.detectors.spikes.suspect(signals)) is None:
             return
         if not self._outlier:
-            name_key, outliers = follower.context.options.name_key, follower.memory.outliers
+            name_key, outliers = monitor.options.name_key, monitor.memory.outliers
             self._outlier.append(outliers.find(self._batch, name_key) if is_small(self._batch) else None)
         self.suspicion = Suspicion(spike, self._outlier[0])
-        self.skips = can_undo and follower.skips(self.suspicion)
+        self.skips = can_undo and monitor.skips(self.suspicion)
 
     def _loss(self) -> float | None:
         return sum(loss.values[0] for loss in self._losses) / len(self._losses) if self._losses else None
@@ -195,6 +199,26 @@ _MOST_DAMAGED = 10_000
 _QUIET = 100  # One ruin is nominated many times. It is news again after so many steps without a nomination.
 _FILES_NAMED = 32
 _LOWEST_LOSS = -10  # Dice losses, summed over a few resolutions, stay above this.
+
+
+@dataclass(frozen=True)
+class StepFacts:
+    """What the monitor is told of a step that has ended, beside the numbers in the step's `Meter`.
+
+    Attributes:
+        traits: What sets the batch apart, if the batch was measured.
+        overflow: Whether a `GradScaler` skipped all the step's updates.
+        find_overflow: Replays the step if that is possible, and returns where float16 overflowed.
+    """
+
+    iteration: int
+    epoch: int
+    batch: Any
+    update_applied: bool
+    traits: Traits | None
+    overflow: bool
+    loss_scale: float | None
+    find_overflow: Callable[[], Origin | None]
 
 
 @dataclass(frozen=True)
@@ -227,19 +251,19 @@ class FiniteFault:
 
 
 class FiniteFaultMonitor:
-    """Serves one context. It changes nothing, and talks to no other rank.
+    """Feeds each step's numbers to the detectors, and makes a `FiniteFault` of what they confirm.
 
     Attributes:
-        troubles: What has been confirmed and waits for an answer.
-        weight_norms: Those after the last step.
+        pending: The confirmed faults that `TrainingRun` has yet to act on.
+        weight_norms: The norm of each weight tensor after the last step.
         has_one_loss: Whether exactly one backward pass made the gradients of the latest update.
     """
 
-    def __init__(self, context: StepContext, snapshots: Snapshots) -> None:
-        self.context, self._snapshots = context, snapshots
-        self.acts = context.options.finite_faults == "act"
+    def __init__(self, options: Options, model: TrainingState, has_snapshot: Callable[[], bool]) -> None:
+        self.options, self.model, self._has_snapshot = options, model, has_snapshot
+        self.acts = options.finite_faults == "act"
         self.memory, self.movement = Memory(), Movement()
-        self.troubles: list[FiniteFault] = []
+        self.pending: list[FiniteFault] = []
         self.weight_norms: list[float] = []
         self.has_one_loss = False
         self._offset: int | None = None
@@ -253,12 +277,12 @@ class FiniteFaultMonitor:
 
     @property
     def has_pending_fault(self) -> bool:
-        return bool(self.troubles)
+        return bool(self.pending)
 
     @property
     def is_calm(self) -> bool:
         """Whether nothing is under suspicion, so that the present state is worth a snapshot."""
-        return self.memory.detectors.calm and not (self.troubles or self._skips_in_a_row)
+        return self.memory.detectors.calm and not (self.pending or self._skips_in_a_row)
 
     @property
     def calm_iteration(self) -> int | None:
@@ -280,7 +304,7 @@ class FiniteFaultMonitor:
         outlier = suspicion.outlier
         if outlier and (outlier.is_class_label or outlier.names & self._damaged):
             return self.acts
-        most = self.context.options.max_consecutive if outlier else _SKIPS_IN_A_ROW
+        most = self.options.max_consecutive if outlier else _SKIPS_IN_A_ROW
         return self.acts and suspicion.is_sure and self._skips_in_a_row < most
 
     def count_skip(self) -> None:
@@ -309,12 +333,12 @@ class FiniteFaultMonitor:
         }
 
     def _first_lr(self) -> float | None:
-        return max(self.context.model.learning_rates(), default=None)
+        return max(self.model.learning_rates(), default=None)
 
     def go_back(self, note: dict[str, Any]) -> None:
         self.memory.detectors.load_state_dict(note["detectors"])
         self.movement.forget()
-        self.troubles = [trouble for trouble in self.troubles if not trouble.must_go_back]
+        self.pending = [fault for fault in self.pending if not fault.must_go_back]
         self._waiting, self._suspect, self._skips_in_a_row = None, None, 0
 
     def start_afresh(self) -> None:
@@ -322,49 +346,49 @@ class FiniteFaultMonitor:
         self.memory.detectors = Detectors()
         self.go_back(self.note())
 
-    def place_of(self, result: StepResult) -> Place:
-        names = Batch(result.batch, self.context.options.name_key).names()
+    def place_of(self, step: StepFacts) -> Place:
+        names = Batch(step.batch, self.options.name_key).names()
         files = tuple(dict.fromkeys(filter(None, names)))[:_FILES_NAMED]
-        return Place(result.iteration, result.epoch, result.update_applied, files)
+        return Place(step.iteration, step.epoch, step.update_applied, files)
 
-    def observe(self, meter: Meter, result: StepResult, again: ReplayableStep | None) -> None:
-        """Add a step that was not undone. `again` is given if it may be run again."""
-        memory, suspicion, traits = self.memory, meter.suspicion, result.traits
+    def observe(self, meter: Meter, step: StepFacts) -> None:
+        """Add a step that was not undone. Any fault that the step confirms goes into `pending`."""
+        memory, suspicion, traits = self.memory, meter.suspicion, step.traits
         if meter.ranges and not (suspicion and suspicion.outlier and self._is_first_sight(suspicion)):
             memory.outliers.learn(meter.ranges.read())
         self._skips_in_a_row *= suspicion is not None
         has_target = traits is not None and bool(traits.batch.with_role("target"))
         signals = replace(
             meter.signals,
-            epoch_length=self._length_of_epoch(result),
-            overflow=result.has(Outcome.OVERFLOW) and not result.update_applied,
-            loss_scale=result.measures.loss_scale,
+            epoch_length=self._length_of_epoch(step),
+            overflow=step.overflow,
+            loss_scale=step.loss_scale,
             empty_target=len(traits.empty) >= traits.batch.size if traits and has_target else None,
         )
-        if signals.sharing and signals.loss is None and result.iteration == self._last_iteration:
+        if signals.sharing and signals.loss is None and step.iteration == self._last_iteration:
             signals = replace(signals, continues=True, lr=max(signals.lr or 0.0, memory.lr or 0.0))
-        self._last_iteration = result.iteration
+        self._last_iteration = step.iteration
         # The steps after a harmful one spike too, so the first suspect stays.
-        if suspicion and suspicion.outlier and not self.outlier_before(result.iteration, 4 * _BLAMED):
-            self._suspect = result.iteration, suspicion.outlier
+        if suspicion and suspicion.outlier and not self.outlier_before(step.iteration, 4 * _BLAMED):
+            self._suspect = step.iteration, suspicion.outlier
         if suspicion and (meter.is_ruinous or (suspicion.outlier and self._is_worth_an_alert(suspicion))):
-            self._add_spike(suspicion, self.place_of(result), signals.lr, meter.is_ruinous)
-        if meter.is_ruinous and self._snapshots.newest:
+            self._add_spike(suspicion, self.place_of(step), signals.lr, meter.is_ruinous)
+        if meter.is_ruinous and self._has_snapshot():
             return
         memory.lr = memory.lr if signals.lr is None else signals.lr
         found = memory.detectors.observe(signals)
         if (waiting := memory.detectors.spikes.waiting) and waiting.step == signals.step:
-            self._waiting = self.place_of(result), signals.lr
+            self._waiting = self.place_of(step), signals.lr
         for one in found:
             if isinstance(one, Stall):
-                self._add_stall(replace(one, since=self._iteration(one.since)), meter, result, again)
+                self._add_stall(replace(one, since=self._iteration(one.since)), meter, step)
             elif isinstance(one, Collapse):
                 one = replace(one, since=self._iteration(one.since), calm_step=self._iteration(one.calm_step))
-                self._add_collapse(one, result)
+                self._add_collapse(one, step)
             elif one.sure:
-                self._add_sure_spike(one, result, signals.lr)
+                self._add_sure_spike(one, step, signals.lr)
         if signals.loss is not None and signals.loss < _LOWEST_LOSS and not self._has_checked_masks:
-            self._check_masks(result, signals.loss)
+            self._check_masks(step, signals.loss)
 
     def _is_worth_an_alert(self, suspicion: Suspicion) -> bool:
         """Under "warn" nothing will be undone later, so a suspicion is all the help that there is."""
@@ -377,12 +401,12 @@ class FiniteFaultMonitor:
         """Values that stand out in step after step, as those of a new site may, become the usual ones."""
         return self.memory.step > self._quiet.get("outliers", 0)
 
-    def _length_of_epoch(self, result: StepResult) -> int | None:
+    def _length_of_epoch(self, step: StepFacts) -> int | None:
         """The length of the last epoch, or of the first so far, where the framework counts epochs."""
-        if result.epoch != self._epoch:
-            self._epoch_length = result.iteration - self._epoch_start if self._epoch_start else 0
-            self._epoch, self._epoch_start = result.epoch, result.iteration
-        return (self._epoch_length or result.iteration) if result.epoch else None
+        if step.epoch != self._epoch:
+            self._epoch_length = step.iteration - self._epoch_start if self._epoch_start else 0
+            self._epoch, self._epoch_start = step.epoch, step.iteration
+        return (self._epoch_length or step.iteration) if step.epoch else None
 
     def _is_news(self, topic: object) -> bool:
         step = self.memory.step
@@ -390,9 +414,9 @@ class FiniteFaultMonitor:
         is_news, self._quiet[topic] = topic not in self._quiet, step + _QUIET
         return is_news
 
-    def _add_sure_spike(self, spike: Spike, result: StepResult, lr: float | None) -> None:
+    def _add_sure_spike(self, spike: Spike, step: StepFacts, lr: float | None) -> None:
         is_late = spike.step < self.memory.step and self._waiting is not None
-        place, lr = self._waiting if is_late and self._waiting else (self.place_of(result), lr)
+        place, lr = self._waiting if is_late and self._waiting else (self.place_of(step), lr)
         self._add_spike(Suspicion(spike, None), place, lr, False)
 
     def _add_spike(self, suspicion: Suspicion, place: Place, lr: float | None, is_ruinous: bool) -> None:
@@ -403,39 +427,37 @@ class FiniteFaultMonitor:
             self._quiet["outliers"] = self.memory.step + 1
         elif is_ruinous:  # A rate that is too high does harm before it shows in one step.
             calm = min(calm, self.calm_iteration or calm)
-        if is_news or (is_ruinous and self._snapshots.newest):
+        if is_news or (is_ruinous and self._has_snapshot()):
             words = wording.of_spike(suspicion.spike, outlier, lr)
-            self.troubles.append(FiniteFault(words, place, calm, is_ruinous, None if outlier else lr, outlier))
+            self.pending.append(FiniteFault(words, place, calm, is_ruinous, None if outlier else lr, outlier))
 
-    def _add_collapse(self, collapse: Collapse, result: StepResult) -> None:
-        if self._is_news("collapse") or (self.acts and self._snapshots.newest):
-            outlier, place = self.outlier_before(collapse.since), replace(self.place_of(result), files=())
+    def _add_collapse(self, collapse: Collapse, step: StepFacts) -> None:
+        if self._is_news("collapse") or (self.acts and self._has_snapshot()):
+            outlier, place = self.outlier_before(collapse.since), replace(self.place_of(step), files=())
             words, lr = wording.of_collapse(collapse, outlier), None if outlier else collapse.lr
-            self.troubles.append(FiniteFault(words, place, collapse.calm_step, self.acts, lr, outlier))
+            self.pending.append(FiniteFault(words, place, collapse.calm_step, self.acts, lr, outlier))
 
-    def _add_stall(self, stall: Stall, meter: Meter, result: StepResult, again: ReplayableStep | None) -> None:
+    def _add_stall(self, stall: Stall, meter: Meter, step: StepFacts) -> None:
         updates, lr = self.memory.detectors.updates, self.memory.lr
-        place, calm = Place(result.iteration, result.epoch, result.update_applied, ()), updates.first_large - 1
+        place, calm = Place(step.iteration, step.epoch, step.update_applied, ()), updates.first_large - 1
         is_news = self._is_news("stall")
         if stall.is_in_gradients and calm >= 0 and (calm := self._iteration(calm)) < stall.since - 1:
-            if is_news or (self.acts and self._snapshots.newest):
+            if is_news or (self.acts and self._has_snapshot()):
                 outlier = self.outlier_before(calm + 1)
                 words = wording.of_stall_after_updates(stall, updates.largest, lr, outlier)
-                self.troubles.append(FiniteFault(words, place, calm, self.acts, None if outlier else lr, outlier))
+                self.pending.append(FiniteFault(words, place, calm, self.acts, None if outlier else lr, outlier))
         elif is_news:
-            may_hide_inf = again and stall.reason in ("zero_gradient", "vanished_gradient")
-            overflow = hidden_overflow(result, again) if again and may_hide_inf else None
-            self.troubles.append(
+            may_hide_inf = stall.reason in ("zero_gradient", "vanished_gradient")
+            overflow = step.find_overflow() if may_hide_inf else None
+            self.pending.append(
                 FiniteFault(wording.of_stall(stall, meter.live_weights, overflow), place, stall.since - 1)
             )
 
-    def _check_masks(self, result: StepResult, loss: float) -> None:
+    def _check_masks(self, step: StepFacts, loss: float) -> None:
         """Where every mask holds 255, none stands out and nothing jumps."""
-        for target in result.traits.batch.with_role("target") if result.traits else ():
+        for target in step.traits.batch.with_role("target") if step.traits else ():
             if self.memory.outliers.usual(target.key) == (0, 255) and target.tensor.any():
                 self._has_checked_masks = True
                 if not ((target.tensor != 0) & (target.tensor != 255)).any():
-                    self.troubles.append(
-                        FiniteFault(wording.of_masks_of_255(target.key, loss), self.place_of(result), -1)
-                    )
+                    self.pending.append(FiniteFault(wording.of_masks_of_255(target.key, loss), self.place_of(step), -1))
                     return

@@ -9,10 +9,11 @@ from typing import Any
 
 from monai_nanguard.explain.environment import environment
 from monai_nanguard.explain.explainer import with_action
-from monai_nanguard.explain.replay import NoReplay, ReplayableStep
+from monai_nanguard.explain.hidden_overflow import hidden_overflow
+from monai_nanguard.explain.replay import NoReplay, ReplayableStep, if_allowed
 from monai_nanguard.finite import wording
 from monai_nanguard.finite.detectors import LARGE_UPDATE, Trend
-from monai_nanguard.finite.monitor import FiniteFault, FiniteFaultMonitor, Memory, Meter
+from monai_nanguard.finite.monitor import FiniteFault, FiniteFaultMonitor, Memory, Meter, StepFacts
 from monai_nanguard.finite.outliers import Outlier
 from monai_nanguard.guard import messages, policy
 from monai_nanguard.guard.base import GuardState
@@ -25,7 +26,7 @@ from monai_nanguard.ranks.votes import Votes, own_rank, world_size
 from monai_nanguard.state.checkpoint import checkpoint_of
 from monai_nanguard.state.snapshot import Snapshot
 from monai_nanguard.step.context import StepContext
-from monai_nanguard.step.result import StepResult
+from monai_nanguard.step.result import Outcome, StepResult
 
 _FILES_SAVED = 3
 _FILES_LISTED = 100
@@ -58,40 +59,44 @@ class Answers:
         self, guard: GuardState, recorder: Recorder, stopping: Stopping, context: StepContext, snapshots: Snapshots
     ) -> None:
         self._guard, self._recorder, self._stopping = guard, recorder, stopping
-        self._follower, self._snapshots, self._context = FiniteFaultMonitor(context, snapshots), snapshots, context
-        snapshots.note, snapshots.on_restore = self._follower.note, self._follower.go_back
+        self._monitor, self._snapshots, self._context = (
+            FiniteFaultMonitor(context.options, context.model, lambda: bool(snapshots.newest)),
+            snapshots,
+            context,
+        )
+        snapshots.note, snapshots.on_restore = self._monitor.note, self._monitor.go_back
         self._skipped_files: dict[str, None] = {}
 
     def begin_step(self, iteration: int, batch: Any) -> Meter:
-        guard, follower = self._guard, self._follower
+        guard, monitor = self._guard, self._monitor
         if guard.loaded_finite:
-            follower.resume(guard.loaded_finite)
-        guard.finite, guard.loaded_finite = follower.memory, None
-        return follower.begin_step(iteration, batch)
+            monitor.resume(guard.loaded_finite)
+        guard.finite, guard.loaded_finite = monitor.memory, None
+        return monitor.begin_step(iteration, batch)
 
     @property
     def memory(self) -> Memory:
-        return self._follower.memory
+        return self._monitor.memory
 
     def resume(self, memory: Memory) -> None:
-        self._follower.resume(memory)
+        self._monitor.resume(memory)
 
     def start_afresh(self) -> None:
-        self._follower.start_afresh()
+        self._monitor.start_afresh()
 
     def votes_on_snapshot(self, iteration: int) -> Votes:
-        follower = self._follower
-        needs_older = self._snapshots.needs_older(follower.calm_iteration, iteration)
-        return Votes(loss_is_rising=not follower.is_calm, needs_older_snapshot=needs_older)
+        monitor = self._monitor
+        needs_older = self._snapshots.needs_older(monitor.calm_iteration, iteration)
+        return Votes(loss_is_rising=not monitor.is_calm, needs_older_snapshot=needs_older)
 
     def skip(self, meter: Meter, result: StepResult, trend: Trend, pass_length: float | None) -> str:
         """Record a step that has been undone as a spike. Returns the action."""
-        own, follower = [], self._follower
+        own, monitor = [], self._monitor
         if meter.skips and meter.suspicion:
             words = wording.of_spike(meter.suspicion.spike, meter.suspicion.outlier, meter.signals.lr)
-            own.append(FiniteFault(words, follower.place_of(result), result.iteration - 1))
+            own.append(FiniteFault(words, monitor.place_of(self._facts(result, None)), result.iteration - 1))
         incident = self._gather(own, trend)[0].incident
-        follower.count_skip()
+        monitor.count_skip()
         self._recorder.tally.bad_steps += 1
         for name in [sample.name for sample in incident.samples] or incident.evidence["files"]:
             if name and len(self._skipped_files) < _FILES_LISTED:
@@ -115,17 +120,33 @@ class Answers:
         self, meter: Meter, result: StepResult, again: ReplayableStep | NoReplay | None, trend: Trend, may_settle: bool
     ) -> tuple[str, Snapshot] | None:
         """Add a step that was not undone. Returns the action and the snapshot, if the run then went back to one."""
-        follower, context = self._follower, self._context
-        again = again and context.options.may_replay(again, context.found.draws_data)
-        follower.observe(
-            meter, result, again if follower.acts and isinstance(again, ReplayableStep) and again.is_whole else None
-        )
+        monitor, context = self._monitor, self._context
+        monitor.observe(meter, self._facts(result, again))
         # The other ranks hear of a trouble in the next step's vote, which saves a collective in every step.
-        has_pending_fault = follower.has_pending_fault if context.ranks.size == 1 else result.has_pending_fault
+        has_pending_fault = monitor.has_pending_fault if context.ranks.size == 1 else result.has_pending_fault
         return self._settle(trend) if has_pending_fault and may_settle else None
 
+    def _facts(self, result: StepResult, again: ReplayableStep | NoReplay | None) -> StepFacts:
+        def find_overflow() -> Any:
+            replay = again and if_allowed(again, self._context)
+            can_replay = self._monitor.acts and isinstance(replay, ReplayableStep) and replay.is_whole
+            return hidden_overflow(result, replay) if can_replay and isinstance(replay, ReplayableStep) else None
+
+        applied = result.update_applied
+        overflow = result.has(Outcome.OVERFLOW) and not applied
+        return StepFacts(
+            result.iteration,
+            result.epoch,
+            result.batch,
+            applied,
+            result.traits,
+            overflow,
+            result.measures.loss_scale,
+            find_overflow,
+        )
+
     def _settle(self, trend: Trend) -> tuple[str, Snapshot] | None:
-        own, self._follower.troubles = self._follower.troubles, []
+        own, self._monitor.pending = self._monitor.pending, []
         told = self._gather(own, trend)
         harmful = [one for one in told if one.trouble.must_go_back]
         snapshot = self._agreed_snapshot([one.way_back for one in harmful]) if harmful else None
@@ -133,20 +154,20 @@ class Answers:
         for one in told:
             if one.incident.cause not in causes:  # Gradients are shared, so most troubles show on every rank.
                 causes.add(one.incident.cause)
-                self._follower.heard(one.incident.cause)
+                self._monitor.heard(one.incident.cause)
                 self._alert(one)
         return (self._roll_back(harmful, snapshot), snapshot) if snapshot else None
 
     @property
     def follows_large_update(self) -> bool:
         """Whether bad steps are a divergence, though it was too sudden to show as growth. All ranks agree on this."""
-        return self._follower.memory.detectors.updates.latest > LARGE_UPDATE
+        return self._monitor.memory.detectors.updates.latest > LARGE_UPDATE
 
     def way_from_divergence(self, iteration: int) -> RollbackTarget:
-        follower = self._follower
-        if outlier := follower.outlier_before(iteration, 2 * self._guard.options.max_consecutive):
-            return RollbackTarget(follower.calm_iteration or iteration, None, outlier)
-        return self._way_back(follower.calm_iteration or iteration, follower.memory.lr)
+        monitor = self._monitor
+        if outlier := monitor.outlier_before(iteration, 2 * self._guard.options.max_consecutive):
+            return RollbackTarget(monitor.calm_iteration or iteration, None, outlier)
+        return self._way_back(monitor.calm_iteration or iteration, monitor.memory.lr)
 
     def _way_back(self, calm: int, lr: float | None) -> RollbackTarget:
         """After harm at the rate `lr`."""
@@ -155,7 +176,7 @@ class Answers:
 
     def _cap(self, lr: float, note: dict[str, Any]) -> float | None:
         """For a rate that has risen since the snapshot with this note, or was never right. Any other is only halved."""
-        memory = self._follower.memory
+        memory = self._monitor.memory
         gentle = memory.detectors.updates.gentle_lr if note["is_early"] else None
         # A rate that leaps in one step may be a slip, and a low cap early in a warm-up would stop the learning.
         if memory.lr and lr > _JUMPED * memory.lr and not self._guard.counters.rollbacks:
@@ -175,7 +196,7 @@ class Answers:
         self._snapshots.restore_only(snapshot)
         guard, outliers = self._guard, [way.outlier for way in ways if way.outlier]
         for outlier in outliers:
-            self._follower.note_damaged(outlier)
+            self._monitor.note_damaged(outlier)
         if outliers:
             guard.counters = replace(guard.counters, lr_factor=before.lr_factor, lr_cap=before.lr_cap)
         else:

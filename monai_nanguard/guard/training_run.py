@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from monai_nanguard.errors import TrainingStopped
 from monai_nanguard.explain.explainer import Explainer, RankReport, RunFacts, rank_at_fault, with_action
-from monai_nanguard.explain.replay import NoReplay, ReplayableStep
+from monai_nanguard.explain.replay import NoReplay, ReplayableStep, if_allowed
 from monai_nanguard.finite.detectors import Trend
 from monai_nanguard.finite.monitor import Memory
 from monai_nanguard.guard import messages, policy
@@ -353,7 +353,7 @@ class TrainingRun:
 
     def _report(self, result: StepResult, again: ReplayableStep | NoReplay) -> RankReport:
         assert self.context is not None
-        again = self.guard.options.may_replay(again, self.context.found.draws_data)
+        again = if_allowed(again, self.context)
         return self._explainer.explain(result, again, self.run_facts(self.recorder.tally.steps, self._trend))
 
     def _gather(self, result: StepResult, again: ReplayableStep | NoReplay) -> list[Gathered]:

@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from monai_nanguard import torch_compat
-from monai_nanguard.finite.detectors import Trend
 from monai_nanguard.state.step_start import overwrite, restore_scaler
 from monai_nanguard.state.training_state import TrainingState, state_of
 from monai_nanguard.tensors.host_copy import HostCopy
@@ -67,13 +66,14 @@ class Snapshot:
     """The trained weights, the buffers, the optimizers' moments, the loss scales and `also_restore`.
 
     Attributes:
+        trend: A copy of the run's recent losses and norms at that time.
         note: What the detectors of finite faults knew at that time.
         objects: The objects of `also_restore`, and then the copies that follow the networks.
         saved_as: The file that it has been written to.
     """
 
     def __init__(
-        self, model: TrainingState, extras: Sequence[Any], iteration: int, trend: Trend, memory: HostCopy
+        self, model: TrainingState, extras: Sequence[Any], iteration: int, trend: Any, memory: HostCopy
     ) -> None:
         self.iteration, self.trend, self.memory = iteration, deepcopy(trend), memory
         self.note: dict[str, Any] = {}

@@ -269,7 +269,7 @@ class Step:
                 gradients.allow_for_scale(scale)
             repaired = self._check_gradients(gradients)
             if self.meter and not (self._is_bad() or lost_micro_batch):
-                self.meter.judge_gradients(optimizer, gradients)
+                self.meter.judge_gradients(optimizer, gradients.norm(), *gradients.live())
         own = Votes(at_optimizer=True, bad=self._is_bad(), overflow=overflow, lost_micro_batch=lost_micro_batch)
         agreed = self._agree(own)
         self.is_vetoed = agreed.bad
@@ -355,7 +355,8 @@ class Step:
         self._judge_state(check)
         bad_moments = {} if self._is_bad() else check.bad_moments()
         if self.meter and not self._is_bad():
-            self.meter.judge_end(check, {} if scales else waiting, self.outputs.loss)
+            norms = {} if scales else {optimizer: gradients.norm() for optimizer, gradients in waiting.items()}
+            self.meter.judge_end(check.weight_norms.values, check.variance_norms(), norms, self.outputs.loss)
         own = Votes(
             bad=self._is_bad(),
             raised=self.raised and not info.is_unedited,
