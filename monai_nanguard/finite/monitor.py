@@ -307,9 +307,14 @@ class FiniteFaultMonitor:
         most = self.options.max_consecutive if outlier else _SKIPS_IN_A_ROW
         return self.acts and suspicion.is_sure and self._skips_in_a_row < most
 
-    def count_skip(self) -> None:
+    def skip(self, meter: Meter, step: StepFacts) -> list[FiniteFault]:
+        """Count a step that has been undone as a spike. Returns the spike, unless only another rank saw one."""
         self.memory.skipped += 1
         self._skips_in_a_row += 1
+        if not (meter.skips and meter.suspicion):
+            return []
+        words = wording.of_spike(meter.suspicion.spike, meter.suspicion.outlier, meter.signals.lr)
+        return [FiniteFault(words, self._place_of(step), step.iteration - 1)]
 
     def note_damaged(self, outlier: Outlier | None) -> None:
         """These samples have forced a rollback, so their next spike is skipped."""
@@ -346,7 +351,7 @@ class FiniteFaultMonitor:
         self.memory.detectors = Detectors()
         self.go_back(self.note())
 
-    def place_of(self, step: StepFacts) -> Place:
+    def _place_of(self, step: StepFacts) -> Place:
         names = Batch(step.batch, self.options.name_key).names()
         files = tuple(dict.fromkeys(filter(None, names)))[:_FILES_NAMED]
         return Place(step.iteration, step.epoch, step.update_applied, files)
@@ -372,13 +377,13 @@ class FiniteFaultMonitor:
         if suspicion and suspicion.outlier and not self.outlier_before(step.iteration, 4 * _BLAMED):
             self._suspect = step.iteration, suspicion.outlier
         if suspicion and (meter.is_ruinous or (suspicion.outlier and self._is_worth_an_alert(suspicion))):
-            self._add_spike(suspicion, self.place_of(step), signals.lr, meter.is_ruinous)
+            self._add_spike(suspicion, self._place_of(step), signals.lr, meter.is_ruinous)
         if meter.is_ruinous and self._has_snapshot():
             return
         memory.lr = memory.lr if signals.lr is None else signals.lr
         found = memory.detectors.observe(signals)
         if (waiting := memory.detectors.spikes.waiting) and waiting.step == signals.step:
-            self._waiting = self.place_of(step), signals.lr
+            self._waiting = self._place_of(step), signals.lr
         for one in found:
             if isinstance(one, Stall):
                 self._add_stall(replace(one, since=self._iteration(one.since)), meter, step)
@@ -416,7 +421,7 @@ class FiniteFaultMonitor:
 
     def _add_sure_spike(self, spike: Spike, step: StepFacts, lr: float | None) -> None:
         is_late = spike.step < self.memory.step and self._waiting is not None
-        place, lr = self._waiting if is_late and self._waiting else (self.place_of(step), lr)
+        place, lr = self._waiting if is_late and self._waiting else (self._place_of(step), lr)
         self._add_spike(Suspicion(spike, None), place, lr, False)
 
     def _add_spike(self, suspicion: Suspicion, place: Place, lr: float | None, is_ruinous: bool) -> None:
@@ -433,7 +438,7 @@ class FiniteFaultMonitor:
 
     def _add_collapse(self, collapse: Collapse, step: StepFacts) -> None:
         if self._is_news("collapse") or (self.acts and self._has_snapshot()):
-            outlier, place = self.outlier_before(collapse.since), replace(self.place_of(step), files=())
+            outlier, place = self.outlier_before(collapse.since), replace(self._place_of(step), files=())
             words, lr = wording.of_collapse(collapse, outlier), None if outlier else collapse.lr
             self.pending.append(FiniteFault(words, place, collapse.calm_step, self.acts, lr, outlier))
 
@@ -459,5 +464,7 @@ class FiniteFaultMonitor:
             if self.memory.outliers.usual(target.key) == (0, 255) and target.tensor.any():
                 self._has_checked_masks = True
                 if not ((target.tensor != 0) & (target.tensor != 255)).any():
-                    self.pending.append(FiniteFault(wording.of_masks_of_255(target.key, loss), self.place_of(step), -1))
+                    self.pending.append(
+                        FiniteFault(wording.of_masks_of_255(target.key, loss), self._place_of(step), -1)
+                    )
                     return

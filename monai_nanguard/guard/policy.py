@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from monai_nanguard.options import MAX_CONSECUTIVE, Options
@@ -42,11 +41,13 @@ class BadStep:
         ruined: Whether the state is unusable even with the step undone.
         damaged_batch: Whether the batch holds NaN or Inf, or is blank throughout.
         explained_by_batch: Whether the step says nothing about the weights, as with such a batch or an empty one.
+        harmed: Whether the weights are finite, but a spike, collapse or stall has shown harm to them.
     """
 
     ruined: bool = False
     damaged_batch: bool = False
     explained_by_batch: bool = False
+    harmed: bool = False
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,9 @@ def after_snapshot(counters: Counters) -> Counters:
 def after_bad_step(
     options: Options, counters: Counters, fault: BadStep, has_snapshot: bool, progress: Progress
 ) -> Decision:
+    """Decide between a skip, a repair from the newest snapshot, a rollback and a stop."""
+    if fault.harmed:
+        return _go_back(options, counters, "the weights were harmed")
     explained = counters.consecutive_data + fault.explained_by_batch
     counters = replace(counters, consecutive=counters.consecutive + 1, consecutive_data=explained)
     if options.policy == "stop":
@@ -100,7 +104,7 @@ def after_bad_step(
     if not has_snapshot:
         nowhere = ", and there is no snapshot to go back to" if options.policy == "rollback" else ""
         return Decision("stopped", counters, reason=trouble + nowhere)
-    return after_harm(options, counters, trouble)
+    return _go_back(options, counters, trouble)
 
 
 def _in_a_row(counters: Counters) -> str:
@@ -120,18 +124,14 @@ def _is_hopeless(options: Options, counters: Counters, progress: Progress) -> bo
     return counters.consecutive_data >= min(max(length, by_chance), LONGEST_PASS)
 
 
-def after_harm(options: Options, counters: Counters, trouble: str) -> Decision:
-    """Where only a snapshot helps, and there is one."""
+def _go_back(options: Options, counters: Counters, trouble: str) -> Decision:
+    """Roll back with a lower learning rate, or stop on the snapshot if the rollbacks are used up."""
     if counters.rollbacks >= options.max_rollbacks:
         reason = f"{trouble}, and max_rollbacks={options.max_rollbacks} is used up"
         return Decision("stopped", counters, restore=True, reason=reason)
     fresh = Counters(rollbacks=counters.rollbacks + 1, lr_factor=counters.lr_factor * options.lr_backoff)
     cap = counters.lr_cap and counters.lr_cap * options.lr_backoff  # Under a cap, the factor alone changes nothing.
     return Decision("rolled_back", replace(fresh, lr_cap=cap), restore=True)
-
-
-def with_cap(counters: Counters, caps: Iterable[float | None]) -> Counters:
-    return replace(counters, lr_cap=min(filter(None, (counters.lr_cap, *caps)), default=None))
 
 
 def at_end_of_training(validations: int, void: int, finite_scores: int, bad_scores: int) -> str | None:

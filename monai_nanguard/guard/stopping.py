@@ -1,9 +1,10 @@
-"""Stopping a run: its last incident, its exception and `last_good.pt`."""
+"""Carries out a stop: the run's last incident, its exception, and the checkpoints that the user can go on from."""
 
 from __future__ import annotations
 
 import itertools
 import os
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -25,6 +26,7 @@ from monai_nanguard.step.checks import is_usable
 from monai_nanguard.step.context import StepContext
 from monai_nanguard.step.exceptions import in_short
 
+_MOST_BEFORE_FILES = 3
 _numbers = itertools.count()
 _identities: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
@@ -118,6 +120,22 @@ class Stopping:
         if "last_good_file" in (saved := self._save_last_good(iteration, False)):
             file = os.path.join(saved["output_dir"], saved["last_good_file"])
             logger.warning(printable(f"The program is ending with an exception. Its model is saved in {file}"))
+
+    def save_before(self, calm: int, iteration: int) -> str | None:
+        """For an alert at `iteration`, write the last snapshot up to iteration `calm`. Returns the file's name."""
+        guard, folder, context = self._guard, self._guard.log.folder, self.context
+        snapshot = self.snapshots.before(calm) if self.snapshots else None
+        if not (folder and snapshot and context) or snapshot.iteration > calm:
+            return None
+        is_writer = own_rank() == 0 or context.ranks.size == 1
+        if snapshot.saved_as is None and is_writer and guard.states_saved < _MOST_BEFORE_FILES:
+            guard.states_saved += 1
+            state = guard.state_dict()
+            state["finite_faults"] |= {**snapshot.note, "step": snapshot.iteration}
+            with suppress(Exception):  # An alert must not end a run. The folder warns of a disk that fails.
+                content = {"iteration": snapshot.iteration, "guard": state, **checkpoint_of(context.model, snapshot)}
+                snapshot.saved_as = folder.save(f"before_{iteration}.pt", content)
+        return snapshot.saved_as
 
     def _save_last_good(self, iteration: int, is_lost: bool) -> dict[str, Any]:
         """Write `last_good.pt`. Returns the evidence on it."""

@@ -2,29 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 
 from monai_nanguard.errors import TrainingStopped
 from monai_nanguard.explain.explainer import Explainer, RankReport, RunFacts, rank_at_fault, with_action
+from monai_nanguard.explain.hidden_overflow import hidden_overflow
 from monai_nanguard.explain.replay import NoReplay, ReplayableStep, if_allowed
-from monai_nanguard.finite.detectors import Trend
-from monai_nanguard.finite.monitor import Memory
-from monai_nanguard.guard import messages, policy
-from monai_nanguard.guard.answers import Answers
-from monai_nanguard.guard.bad_steps import Gathered, bad_step_of, go_back, is_explained_by_batch
+from monai_nanguard.finite.detectors import LARGE_UPDATE, Trend
+from monai_nanguard.finite.monitor import FiniteFault, FiniteFaultMonitor, Memory, StepFacts
+from monai_nanguard.guard import messages, policy, rollback
 from monai_nanguard.guard.base import GuardState
+from monai_nanguard.guard.reports import FiniteReport, RankMessage, bad_step_of, incident_of, is_explained_by_batch
 from monai_nanguard.guard.signal_handlers import SignalHandlers
 from monai_nanguard.guard.snapshots import Snapshots
 from monai_nanguard.guard.stopping import Stopping, fingerprint_of, identity_of
 from monai_nanguard.incidents.recorder import Recorder
-from monai_nanguard.incidents.records import Incident
+from monai_nanguard.incidents.records import Incident, Origin
 from monai_nanguard.incidents.summary import count_traits
 from monai_nanguard.logs import logger
 from monai_nanguard.ranks.votes import Votes, own_rank, world_size
 from monai_nanguard.state.discovery import DiscoveredObjects
+from monai_nanguard.state.snapshot import Snapshot
 from monai_nanguard.state.training_state import LoadedWeights
 from monai_nanguard.step.checks import is_usable
 from monai_nanguard.step.context import StepContext
@@ -37,6 +39,7 @@ _ALL_MEASURED = 256
 _PATIENCE = 500
 _SEARCH_EVERY = 10
 _SHORTEST_FOLD = 20
+_FILES_LISTED = 100
 
 
 class TrainingRun:
@@ -67,8 +70,9 @@ class TrainingRun:
         self._snapshots: Snapshots
         self._loaded: LoadedWeights
         self._history_began = 0
-        self._finite: Answers | None = None
+        self._monitor: FiniteFaultMonitor | None = None
         self._memory: Memory | None = None
+        self._skipped_files: dict[str, None] = {}
         self.latest_incident: Incident | None = None
         self._earlier: tuple[policy.Counters, tuple[Update, ...]] = guard.counters, ()
         self._trend = Trend()
@@ -117,8 +121,10 @@ class TrainingRun:
             self._loaded = LoadedWeights(self.context.model)
             self._stopping.context, self._stopping.snapshots = self.context, self._snapshots
             if self.guard.options.finite_faults != "ignore":
-                self._finite = Answers(self.guard, self.recorder, self._stopping, self.context, self._snapshots)
-                self._finite.resume(self._memory or Memory())
+                snapshots = self._snapshots
+                monitor = FiniteFaultMonitor(self.guard.options, self.context.model, lambda: bool(snapshots.newest))
+                monitor.resume(self._memory or Memory())
+                self._monitor, snapshots.note, snapshots.on_restore = monitor, monitor.note, monitor.go_back
             self._memory = None
         return self.context
 
@@ -155,7 +161,12 @@ class TrainingRun:
         if share and (self._has_reached_optimizer or not context.accumulation.accumulates):
             self._start_history(is_whole=share > 0.75)
         self._pass_length, self._needs_cleaning, self.guard.resumed = step.pass_length, False, False
-        meter = self._finite.begin_step(step.iteration, step.batch) if self._finite else None
+        meter = None
+        if monitor := self._monitor:
+            if self.guard.loaded_finite:
+                monitor.resume(self.guard.loaded_finite)
+            self.guard.finite, self.guard.loaded_finite = monitor.memory, None
+            meter = monitor.begin_step(step.iteration, step.batch)
         self._snapshots.take_first(step.iteration - 1, self._trend)
         if not self.recorder.tally.steps:
             context.copies.search()
@@ -187,8 +198,8 @@ class TrainingRun:
         if self.is_held:
             self._stopping.error, self._stopping.is_held, self._stopping.is_repeat = None, False, False
             self.guard.counters, self.guard.stopped = policy.Counters(), False
-        if self._finite:
-            self._finite.start_afresh()
+        if self._monitor:
+            self._monitor.start_afresh()
 
     def clean_up_after_bad_step(self) -> None:
         """The lines after a bad step still run, and may have carried its NaN into a buffer or into `also_restore`."""
@@ -260,28 +271,43 @@ class TrainingRun:
         if result.ended_window:
             tally.windows += 1
             tally.dropped_windows += result.is_bad or result.has(Outcome.DROPPED)
-        finite, meter = self._finite, watch.meter if watch else None
-        if finite and meter and result.is_spike:
-            return finite.skip(meter, result, self._trend, self._pass_length())
+        monitor, meter = self._monitor, watch.meter if watch else None
         if result.is_bad:
-            return self._after_bad_step(result, again)
+            spike = monitor.skip(meter, self._facts(result, again)) if monitor and meter and result.is_spike else []
+            return self._respond(result, again, spike)
         self._after_good_step(result, again)
-        if finite and watch and meter:
+        if monitor and watch and meter:
+            monitor.observe(meter, self._facts(result, again if watch.info.has_output else NoReplay.NOT_RECORDED))
+            # The other ranks hear of a finite fault in the next step's vote, which saves a collective in every step.
+            is_pending = monitor.has_pending_fault if self.is_alone else result.has_pending_fault
             # A rollback in the middle of an accumulation window would keep gradients of the harmed weights.
-            may_settle = result.reached_optimizer or not self._has_reached_optimizer
-            replay = again if watch.info.has_output else None
-            if went_back := finite.follow(meter, result, replay, self._trend, may_settle):
-                self._trend = deepcopy(went_back[1].trend)
-                return went_back[0]
+            if is_pending and (result.reached_optimizer or not self._has_reached_optimizer):
+                faults, monitor.pending = monitor.pending, []
+                if action := self._respond(result, again, faults):
+                    return action
         self._keep_snapshots(result)
         return None
+
+    def _facts(self, result: StepResult, again: ReplayableStep | NoReplay) -> StepFacts:
+        def find_overflow() -> Origin | None:
+            assert self.context is not None
+            replay = if_allowed(again, self.context)
+            if self.guard.options.finite_faults == "act" and isinstance(replay, ReplayableStep) and replay.is_whole:
+                return hidden_overflow(result, replay)
+            return None
+
+        applied, scale = result.update_applied, result.measures.loss_scale
+        overflow = result.has(Outcome.OVERFLOW) and not applied
+        return StepFacts(
+            result.iteration, result.epoch, result.batch, applied, result.traits, overflow, scale, find_overflow
+        )
 
     def _after_good_step(self, result: StepResult, again: ReplayableStep | NoReplay) -> None:
         guard, tally, measures = self.guard, self.recorder.tally, result.measures
         overflowed = result.has(Outcome.OVERFLOW)
         if result.fault:
             tally.repaired += 1
-            incident = self._incident_of(self._gather(result, again))
+            incident = self._blame_rank(self._gather(result, self._report(result, again), []))
             self.recorder.record(with_action(incident, "repaired", self.recorder.id), guard.log)
         elif result.traits:
             count_traits(tally, "overflow" if overflowed else "good", result.traits.names())
@@ -300,10 +326,14 @@ class TrainingRun:
         is_due = self._snapshots.is_due and (result.reached_optimizer or not has_optimizers)
         self._snapshots.count_good_step()
         if is_due:
-            own = self._finite.votes_on_snapshot(result.iteration) if self._finite else Votes()
-            votes = self.context.ranks.agree(
-                replace(own, loss_is_rising=own.loss_is_rising or not self._trend.is_calm())
+            monitor = self._monitor
+            own = Votes(
+                loss_is_rising=not (self._trend.is_calm() and (monitor is None or monitor.is_calm)),
+                needs_older_snapshot=self._snapshots.needs_older(
+                    monitor.calm_iteration if monitor else None, result.iteration
+                ),
             )
+            votes = self.context.ranks.agree(own)
             if not votes.loss_is_rising and self._snapshots.take(
                 result.iteration, self._trend, votes.needs_older_snapshot
             ):
@@ -311,32 +341,57 @@ class TrainingRun:
         if tally.steps == _PATIENCE and has_optimizers and not self._has_reached_optimizer:
             messages.warn_of_idle_optimizers(_PATIENCE)
 
-    def _after_bad_step(self, result: StepResult, again: ReplayableStep | NoReplay) -> str:
+    def _respond(self, result: StepResult, again: ReplayableStep | NoReplay, faults: list[FiniteFault]) -> str | None:
+        """The one path from a fault to a skip, a rollback or a stop. Every rank takes it after the same step.
+
+        Args:
+            result: A step that `Step` has undone, for NaN or for a spike, or a good step that confirmed `faults`.
+            again: Runs the step again, to find the cause.
+            faults: This rank's spikes, collapses and stalls.
+
+        Returns:
+            The action, or `None` if the faults call only for alerts.
+        """
         assert self.context is not None
         guard, tally = self.guard, self.recorder.tally
-        put_back = self._snapshots.restore_non_finite_extras()
-        ranks = self._gather(result, again)
-        if request := next((rank.stop_request for rank in ranks if rank.stop_request), None):
+        put_back = self._snapshots.restore_non_finite_extras() if result.is_bad else []
+        is_non_finite = result.is_bad and not result.is_spike
+        ranks = self._gather(result, self._report(result, again) if is_non_finite else None, faults)
+        if is_non_finite and (request := next((rank.stop_request for rank in ranks if rank.stop_request), None)):
             self._stopping.for_validation(*request, result.iteration, result.epoch)
             return "stopped"
+        has_snapshot = all(rank.has_snapshot for rank in ranks)
+        finite = sorted((one for rank in ranks for one in rank.finite), key=lambda one: not one.incident.samples)
+        if is_non_finite:
+            incident, fault, targets = self._blame_rank(ranks), bad_step_of(ranks), self._divergence_targets(ranks)
+        elif result.is_spike:
+            incident, fault, targets = (
+                self._with_skipped_files(finite[0].incident),
+                policy.BadStep(explained_by_batch=True),
+                [],
+            )
+        else:
+            harms = [one for one in finite if one.is_harm and has_snapshot]
+            self._alert(finite, told={one.incident.cause for one in harms[:1]})
+            if not harms:
+                return None
+            incident, fault, targets = harms[0].incident, policy.BadStep(harmed=True), [one.target for one in harms]
+
         tally.bad_steps += 1
-        incident = self._incident_of(ranks)
-        bad_step, has_snapshot = bad_step_of(ranks), all(rank.has_snapshot for rank in ranks)
         progress = policy.Progress(tally.steps - tally.bad_steps, tally.bad_steps, ranks[0].pass_length)
-        decision = policy.after_bad_step(guard.options, guard.counters, bad_step, has_snapshot, progress)
-        if decision.action == "stopped" and self._stopping.is_repeat and not (decision.restore or bad_step.ruined):
+        decision = policy.after_bad_step(guard.options, guard.counters, fault, has_snapshot, progress)
+        if decision.action == "stopped" and self._stopping.is_repeat and not (decision.restore or fault.ruined):
             decision = replace(decision, action="skipped")  # The guard gives up once, and good batches may yet come.
-        before, guard.counters, snapshot = guard.counters, decision.counters, None
-        if decision.action == "repaired":
-            snapshot = self._snapshots.repair()
-        elif decision.restore:
-            snapshot = go_back(ranks, self._snapshots, self._finite, before)
-        if snapshot:
+        before, guard.counters, guard.last_step_ok, snapshot = guard.counters, decision.counters, False, None
+        if decision.restore:
+            is_repair, skip_newest = decision.action == "repaired", any(rank.newest_is_suspect for rank in ranks)
+            snapshot = self._snapshots.repair() if is_repair else self._roll_back(targets, before, skip_newest)
             self._trend = deepcopy(snapshot.trend)
             tally.rollbacks += decision.action == "rolled_back"
+
         incident = with_action(incident, "", self.recorder.id, left_non_finite=self.context.model.bad_frozen_weights())
         if decision.action == "stopped":
-            self._stopping.is_finite = decision.restore or not bad_step.ruined
+            self._stopping.is_finite = decision.restore or not fault.ruined
             self._stopping.for_bad_step(incident, decision.reason, snapshot)
             return "stopped"
         action, outcome = decision.action, messages.of_put_back(put_back)
@@ -348,6 +403,49 @@ class TrainingRun:
         self.recorder.record(with_action(incident, action, self.recorder.id, outcome=outcome), guard.log)
         return "rolled_back" if action == "rolled_back" else "skipped"
 
+    def _roll_back(
+        self, targets: Sequence[rollback.RollbackTarget], before: policy.Counters, skip_newest: bool
+    ) -> Snapshot:
+        """Restore the state from before the earliest harm on any rank. Without `targets`, restore a recent one."""
+        snapshot = self._snapshots.before(min(target.calm for target in targets)) if targets else None
+        if not (snapshot and self._monitor):
+            return self._snapshots.restore(skip_newest)
+        self._snapshots.restore_only(snapshot)
+        for target in targets:
+            self._monitor.note_damaged(target.outlier)
+        self.guard.counters = rollback.counters_after(targets, before, self.guard.counters)
+        return snapshot
+
+    @property
+    def _follows_large_update(self) -> bool:
+        """Whether bad steps are a divergence, though it was too sudden to show as growth. All ranks agree on this."""
+        return self._monitor is not None and self._monitor.memory.detectors.updates.latest > LARGE_UPDATE
+
+    def _divergence_targets(self, ranks: list[RankMessage]) -> list[rollback.RollbackTarget]:
+        """Where the ranks want to go back to, if a step that was not finite is the end of a divergence."""
+        has_diverged = any(rank.non_finite and rank.non_finite.incident.cause == "divergence" for rank in ranks)
+        return [rank.target for rank in ranks if rank.target and (has_diverged or self._follows_large_update)]
+
+    def _with_skipped_files(self, incident: Incident) -> Incident:
+        """A spike's incident, with the files of all the spikes that have been skipped."""
+        for name in [sample.name for sample in incident.samples] or incident.evidence["files"]:
+            if name and len(self._skipped_files) < _FILES_LISTED:
+                self._skipped_files[name] = None
+        return with_action(incident, "", self.recorder.id, skipped_files=list(self._skipped_files))
+
+    def _alert(self, reports: list[FiniteReport], told: set[str]) -> None:
+        """Record one alert for each cause that is not in `told`. Gradients are shared, so most show on every rank."""
+        assert self._monitor is not None
+        for report in reports:
+            incident = report.incident
+            if incident.cause not in told:
+                told.add(incident.cause)
+                self._monitor.heard(incident.cause)
+                file = self._stopping.save_before(report.target.calm, incident.iteration)
+                outcome = "There is no snapshot to go back to, so training goes on." if report.is_harm else None
+                alert = with_action(incident, "warned", self.recorder.id, before_file=file, outcome=outcome)
+                self.recorder.record(alert, self.guard.log)
+
     def run_facts(self, step: int, trend: Trend) -> RunFacts:
         return RunFacts(self.recorder.id, step, trend, own_rank(), world_size(), self.guard.counters.lr_factor)
 
@@ -356,27 +454,37 @@ class TrainingRun:
         again = if_allowed(again, self.context)
         return self._explainer.explain(result, again, self.run_facts(self.recorder.tally.steps, self._trend))
 
-    def _gather(self, result: StepResult, again: ReplayableStep | NoReplay) -> list[Gathered]:
+    def _gather(self, result: StepResult, report: RankReport | None, faults: list[FiniteFault]) -> list[RankMessage]:
+        """Tell the other ranks what this one has seen. Returns the messages of all ranks."""
         assert self.context is not None
-        assert result.fault is not None
-        snapshots, report = self._snapshots, self._report(result, again)
-        follows_large_update = self._finite is not None and self._finite.follows_large_update
-        own = Gathered(
-            report,
-            self.recorder.id,
-            self._stop_request,
-            snapshots.newest is not None,
-            snapshots.newest_is_suspect(self._trend),
-            self._finite.way_from_divergence(result.iteration) if self._finite else None,
-            is_explained_by_batch(result.fault, report, self.recorder.tally, follows_large_update),
-            self._pass_length(),
+        snapshots, tally, finite, target = self._snapshots, self.recorder.tally, [], None
+        if monitor := self._monitor:
+            propose = partial(rollback.propose, monitor, snapshots, self.guard.counters)
+            outlier = monitor.outlier_before(result.iteration, 2 * self.guard.options.max_consecutive)
+            target = propose(monitor.calm_iteration or result.iteration, monitor.memory.lr, outlier)
+            for one in faults:
+                incident = incident_of(one, self.context.model, self.run_facts(tally.steps, self._trend))
+                finite.append(FiniteReport(incident, propose(one.calm, one.lr, one.outlier), one.must_go_back))
+        fault, is_sudden = result.fault, self._follows_large_update
+        own = RankMessage(
+            run_id=self.recorder.id,
+            non_finite=report,
+            explained_by_batch=bool(fault and report and is_explained_by_batch(fault, report, tally, is_sudden)),
+            target=target,
+            finite=finite,
+            stop_request=self._stop_request,
+            has_snapshot=snapshots.newest is not None,
+            newest_is_suspect=snapshots.newest_is_suspect(self._trend),
+            pass_length=self._pass_length(),
         )
         ranks = self.context.ranks.gather(own)
         self.recorder.id = ranks[0].run_id
         return ranks
 
-    def _incident_of(self, ranks: list[Gathered]) -> Incident:
-        self.latest_incident = incident = rank_at_fault([rank.report for rank in ranks], own_rank())
+    def _blame_rank(self, ranks: list[RankMessage]) -> Incident:
+        """The incident of a step that was not finite, as the rank with the best evidence explains it."""
+        reports = [rank.non_finite for rank in ranks if rank.non_finite]
+        self.latest_incident = incident = rank_at_fault(reports, own_rank())
         traits = [trait for trait in ("blank_input", "empty_target") if incident.evidence[trait]]
         count_traits(self.recorder.tally, "bad", traits)
         return incident
@@ -446,8 +554,8 @@ class TrainingRun:
             self.context.close()
             self._snapshots.close()
             del self._snapshots, self._loaded
-        self._memory = self._finite.memory if self._finite else self._memory
-        self.context = self._stopping.context = self._stopping.snapshots = self._finite = self._announced_for = None
+        self._memory = self._monitor.memory if self._monitor else self._memory
+        self.context = self._stopping.context = self._stopping.snapshots = self._monitor = self._announced_for = None
         self._earlier, self._pass_length = (self.guard.counters, ()), lambda: None
 
     def close(self) -> None:
