@@ -319,4 +319,4 @@ def rare_second_task(new):
         return dice_and_cross_entropy(logits, mask) + ((logits - depth).square() * (depth > 0)).mean()
 
     run.loss = loss
-    return scheduled(run, lambda done: 0.2)
+    return scheduled(run, lambda done: 0.08)  # At 0.2, those cases can take SGD's Dice to 0.
