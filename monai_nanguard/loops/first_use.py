@@ -46,38 +46,39 @@ def _settings() -> dict[str, Any]:
     return json.loads(os.environ.get(SETTINGS) or "{}")
 
 
-def wait_for_first_use() -> None:
+def wait_for_first_use(start: Callable[[], object]) -> None:
+    """Under `nanguard run`, call `start` just before the first use, except in a loader's worker."""
     if not _settings():
         return
     logger.propagate = False  # The script's own logging may go to standard output.
     warn_of_other_threads([])
     for kind, name in ((torch.nn.Module, "__call__"), (torch.optim.Optimizer, "__init__"), (DataLoader, "__iter__")):
-        _wait_for(kind, (name,))
+        _wait_for(start, kind, (name,))
     for module, (kind_name, names) in TRAINERS.items():
-        when_imported(_waiting, module, partial(_wait_in, kind_name, names))
+        when_imported(_waiting, module, partial(_wait_in, start, kind_name, names))
 
 
 def stop_waiting() -> None:
     run_all(_waiting)
 
 
-def _wait_in(kind: str, names: tuple[str, ...], module: object) -> None:
+def _wait_in(start: Callable[[], object], kind: str, names: tuple[str, ...], module: object) -> None:
     if hasattr(module, kind):
-        _wait_for(getattr(module, kind), names)
+        _wait_for(start, getattr(module, kind), names)
 
 
-def _wait_for(kind: type, names: tuple[str, ...]) -> None:
+def _wait_for(start: Callable[[], object], kind: type, names: tuple[str, ...]) -> None:
     for name in names:
-        hooks.intercept(_waiting, kind, name, partial(_first_use, kind, name))
+        hooks.intercept(_waiting, kind, name, partial(_first_use, start, kind, name))
 
 
 @torch_compat.skip_frame_in_compile
-def _first_use(kind: type, name: str, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _first_use(
+    start: Callable[[], object], kind: type, name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     if not _waiting:
         return call(*args, **kwargs)
     stop_waiting()
     if get_worker_info() is None:
-        from monai_nanguard.loops.unedited import guard_training
-
-        guard_training()
+        start()
     return vars(kind)[name](*args, **kwargs)  # Not `call`, which does not know of the guard's own hooks.

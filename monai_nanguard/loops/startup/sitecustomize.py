@@ -12,7 +12,11 @@ def _wait_for_torch() -> None:
 
         # In two steps, since it may be this package's own module that is importing torch.
         compat, first_use = "monai_nanguard.torch_compat", "monai_nanguard.loops.first_use"
-        when_imported([], compat, lambda _: import_module(first_use).wait_for_first_use())
+
+        def start() -> None:
+            import_module("monai_nanguard").guard_training()
+
+        when_imported([], compat, lambda _: import_module(first_use).wait_for_first_use(start))
         when_imported([], "torch", lambda _: import_module(compat))
 
 
