@@ -1,4 +1,4 @@
-"""Patches of torch that the whole process can see. A handler hears only the thread that added it."""
+"""Patches each function of torch at most once, and calls handlers. A handler hears only the thread that added it."""
 
 from __future__ import annotations
 
@@ -39,12 +39,34 @@ def replay_settings() -> Iterator[None]:
 _patch_lock = threading.RLock()
 
 
+_UNGUARDED = object()  # The scope of the handlers that hear every thread without a guard.
+
+
 class _Thread(threading.local):
+    """`scope` marks the handlers that hear this thread. `is_guarded` says whether `guard_training` covers it."""
+
     def __init__(self) -> None:
         self.scope = object()
+        self.owner: object = None
+        self.is_guarded = False
 
 
 _thread = _Thread()
+
+
+def owner() -> object:
+    """What has claimed this thread's calls with `owned_by`, or `None`."""
+    return _thread.owner
+
+
+@contextmanager
+def owned_by(owner: object) -> Iterator[None]:
+    """Inside, no loop but `owner` looks at this thread's calls, so that nothing is guarded twice."""
+    outer, _thread.owner = _thread.owner, owner
+    try:
+        yield
+    finally:
+        _thread.owner = outer
 
 
 @contextmanager
@@ -99,6 +121,8 @@ class _OptimizerHook:
     def _hook(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         own = [handler for scope, handler in self.handlers if scope is _thread.scope]
         self._has_other_callers |= not own and threading.active_count() > 1
+        if not (_thread.is_guarded or _thread.owner):
+            own += [handler for scope, handler in self.handlers if scope is _UNGUARDED]
         was_running, self._is_running = self._is_running, True
         try:
             for handler in own:
@@ -119,16 +143,14 @@ class _OptimizerHook:
 
 
 _patches: dict[tuple[Any, str], _Patch] = {}
-
-
 _pre_hook = _OptimizerHook("register_optimizer_step_pre_hook")
-
-
 _post_hook = _OptimizerHook("register_optimizer_step_post_hook")
 
 
-def _add_handler(undo: list[Undo], patch: _Patch | _OptimizerHook, handler: Callable[..., Any]) -> None:
-    entry = (_thread.scope, handler)
+def _add_handler(
+    undo: list[Undo], patch: _Patch | _OptimizerHook, handler: Callable[..., Any], scope: object = None
+) -> None:
+    entry = (scope or _thread.scope, handler)
 
     def remove() -> None:
         with _patch_lock:
@@ -157,8 +179,15 @@ def before_any_optimizer(undo: list[Undo], handler: Callable[[Any, Any, Any], An
         _add_handler(undo, _pre_hook, handler)
 
 
+def before_unguarded_optimizer(undo: list[Undo], handler: Callable[[Any, Any, Any], None]) -> None:
+    """Mark this thread as guarded. Until `undo` is run, `handler` is a step pre-hook on the threads that are not."""
+    _thread.is_guarded = True
+    with _patch_lock:
+        _add_handler(undo, _pre_hook, handler, _UNGUARDED)
+
+
 def after_any_optimizer(undo: list[Undo], handler: Callable[[Any, Any, Any], None]) -> None:
-    """The same for a post-hook. It runs after the optimizer's own."""
+    """Like `before_any_optimizer`, for a post-hook. The handler runs after the optimizer's own hooks."""
     with _patch_lock:
         _add_handler(undo, _post_hook, handler)
 

@@ -24,12 +24,12 @@ from monai_nanguard.explain.replay import Replay, ReplayableStep
 from monai_nanguard.explain.stop_at_origin import at_users_line, error_at_origin
 from monai_nanguard.finite.detectors import Trend
 from monai_nanguard.guard.base import Guard
+from monai_nanguard.hooks import owned_by
 from monai_nanguard.incidents.recorder import IncidentLog
 from monai_nanguard.incidents.records import Incident
 from monai_nanguard.logs import logger
 from monai_nanguard.loops.restoring import SavedState, read_state
 from monai_nanguard.loops.step_guard import StepGuard
-from monai_nanguard.loops.threads import owned_by
 from monai_nanguard.patching import set_until, undoing
 from monai_nanguard.state.discovery import DiscoveredObjects, discover
 from monai_nanguard.state.step_start import RandomState

@@ -18,10 +18,10 @@ from monai_nanguard.errors import ArgumentTypeError, NanGuardError
 from monai_nanguard.explain.replay import ReplayableStep
 from monai_nanguard.guard.base import Guard, with_options
 from monai_nanguard.guard.training_run import TrainingRun
+from monai_nanguard.hooks import owned_by, owner
 from monai_nanguard.loops.first_use import note_guarded
 from monai_nanguard.loops.listener import LoopListener
 from monai_nanguard.loops.step_finder import StepFinder
-from monai_nanguard.loops.threads import owned_by, owner
 from monai_nanguard.patching import undoing
 from monai_nanguard.state.discovery import DiscoveredObjects, discover, discover_in_frame
 from monai_nanguard.step.step import StepInfo
