@@ -187,7 +187,7 @@ class PredictionCheck:
                 self._keep_highest(name, peak)
         plan = self.plan
         for leaf in floats:
-            if (own := _peak(leaf, "Inf" in plan.bad_input)) is not None:
+            if (own := peak_of(leaf, "Inf" in plan.bad_input)) is not None:
                 self._keep_highest(_name_of(module), own)
                 if plan.replayed_calls is not None and _is_bad(float(own), plan.minus_inf_is_bad):
                     self.bad_values.append(leaf)
@@ -225,7 +225,7 @@ class PredictionCheck:
                     continue
                 self._seen[id(leaf)] = ref(leaf)
             is_strict = "Inf" in self.plan.bad_input or "loss" in name.lower() or getattr(leaf, "ndim", 0) < 2
-            if can_be_non_finite(leaf) and (peak := _peak(leaf, is_strict)) is not None:
+            if can_be_non_finite(leaf) and (peak := peak_of(leaf, is_strict)) is not None:
                 self._outputs.append((name, peak))
                 if self.plan.replayed_calls is not None and not math.isfinite(peak):
                     self.bad_values.append(leaf)
@@ -291,7 +291,7 @@ def _name_of(network: nn.Module) -> str:
     return f"the output of {getattr(inner, 'original_name', type(inner).__name__)}"
 
 
-def _peak(values: Any, is_strict: bool) -> Tensor | None:
+def peak_of(values: Any, is_strict: bool) -> Tensor | None:
     """The highest value, or with `is_strict` the largest magnitude. NaN wins. It allocates only this number."""
     if not isinstance(values, Tensor):
         array = np.asarray(values)

@@ -234,6 +234,8 @@ class ProgramListener(LoopListener):
                 self._alert()
 
     def _alert(self) -> None:
+        if not self._predictions.waiting:
+            return
         latest = self.loop.latest
         recorder = latest.run.recorder if latest else self._recorder or Recorder(self._guard.log.folder, own_rank())
         self._recorder = self._recorder if latest else recorder
@@ -247,7 +249,7 @@ class ProgramListener(LoopListener):
         try:
             self.loop.end_step() if source is None else self.loop.starts_iteration(source)
         finally:
-            if step and is_training and (step.has_loader or not self._guard.last_step_ok):
+            if self._predictions.waiting and step and is_training and (step.has_loader or not self._guard.last_step_ok):
                 self._predictions.discard()
             self._alert()
 

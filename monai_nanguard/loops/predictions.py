@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from monai_nanguard.batches.traits import measure
+from monai_nanguard.evaluation.predictions import peak_of
 from monai_nanguard.explain.data_advice import Damage, for_non_finite
 from monai_nanguard.explain.environment import environment
 from monai_nanguard.incidents.recorder import now
@@ -26,40 +27,43 @@ _MOST_OUTPUTS = 16
 
 
 class Predictions:
-    """Queues a sum of each output, and reads them all when the loop moves on to another batch."""
+    """Queues the highest value of each output, and reads them all when the loop moves on to another batch."""
 
     def __init__(self, name_key: Any) -> None:
         self._name_key = name_key
         self._probe = Probe()
-        self._waiting: list[tuple[str, Numbers, Any, bool]] = []
+        self.waiting: list[tuple[str, Numbers, Any, bool]] = []
 
     @property
     def is_full(self) -> bool:
-        return len(self._waiting) >= _MOST_WAITING
+        return len(self.waiting) >= _MOST_WAITING
 
     def add(self, network: torch.nn.Module, output: Any, batch: Any, args: Any) -> None:
-        """`batch` is the loader's, if there is one. Else the network's `args` on the host stand in for it."""
+        """`batch` is the loader's, if there is one. Else the network's `args` on the host are used."""
         if batch is None:
             batch = tuple(arg if getattr(arg, "is_cpu", False) else _metadata_of(arg) for arg in args)
         tensors = [leaf for _, leaf in leaves(output) if isinstance(leaf, Tensor) and can_be_non_finite(leaf)]
         is_half = bool(open_autocasts())
         for tensor in tensors[:_MOST_OUTPUTS]:
-            if not tensor.is_meta:
-                self._waiting.append((type(network).__name__, self._probe.total(tensor), batch, is_half))
+            if (peak := peak_of(tensor, is_strict=False)) is not None:
+                self.waiting.append((type(network).__name__, self._probe.copy(peak), batch, is_half))
 
     def discard(self) -> None:
-        self._probe, self._waiting = Probe(), []
+        self._probe, self.waiting = Probe(), []
 
     def alerts(self, iteration: int, run: str) -> list[Incident]:
-        """One for each batch that gave NaN or +Inf. Logits may hold -Inf on purpose."""
-        if not self._waiting:
-            return []
-        probe, waiting = self._probe, self._waiting
+        """An alert for each batch whose outputs hold NaN or +Inf, or nothing but -Inf, as in `PredictionCheck`."""
+        probe, waiting = self._probe, self.waiting
         self.discard()
         with suppress(RuntimeError):  # The device is lost, which the loop is about to find out.
             probe.read()
-        bad = {id(entry[2]): entry for entry in waiting if not entry[1].values[0] < math.inf}
-        alerts = [self._alert(name, batch, is_half, iteration, run) for name, _, batch, is_half in bad.values()]
+        has_numbers = {(name, id(batch)) for name, peak, batch, _ in waiting if peak.values[0] != -math.inf}
+        bad = {
+            id(batch): (name, batch, is_half)
+            for name, peak, batch, is_half in waiting
+            if not peak.values[0] < math.inf or (name, id(batch)) not in has_numbers
+        }
+        alerts = [self._alert(*entry, iteration, run) for entry in bad.values()]
         return list({tuple(alert.evidence["files"]): alert for alert in alerts}.values())  # A volume has many windows.
 
     def _alert(self, network: str, batch: Any, is_half: bool, iteration: int, run: str) -> Incident:

@@ -224,3 +224,12 @@ def test_the_nan_file_of_one_among_three_loaders_is_named_and_no_other(spoiled, 
             sum(mse_loss(net(batch["image"]), batch["label"]) for batch in batches).backward()
             optimizer.step()
     assert [incident.files for incident in guard.incidents] == [[f"site_{spoiled}_2_1"]]
+
+
+@pytest.mark.parametrize(("value", "is_bad"), [(-math.inf, True), (3e38, False)])
+def test_a_prediction_outside_training_is_judged_by_the_rule_of_a_validation(value, is_bad):
+    network = torch.nn.Linear(1, 4).eval()
+    torch.nn.init.constant_(network.bias, value)
+    with guard_training() as guard, torch.no_grad():
+        network(torch.zeros(2, 1))
+    assert len(guard.alerts) == is_bad
