@@ -76,7 +76,7 @@ class Decision:
 
 
 def after_good_step(counters: Counters) -> Counters:
-    return replace(counters, consecutive=0, consecutive_data=0) if counters.consecutive else counters
+    return replace(counters, consecutive=0, consecutive_data=0)
 
 
 def after_snapshot(counters: Counters) -> Counters:

@@ -83,7 +83,7 @@ class TrainingRun:
         self._stop_request: tuple[str, Incident] | None = None
         self._announced: str | None = None
         self._announced_for: object = None
-        self._has_reached_optimizer = self._warned_of_second_loss = False
+        self._has_updated = self._has_reached_optimizer = self._warned_of_second_loss = False
 
     @property
     def stop(self) -> TrainingStopped | None:
@@ -118,7 +118,7 @@ class TrainingRun:
                 self._trend = Trend()
             self.context = StepContext(self.guard.options, self._search, is_training=True)
             self._snapshots = Snapshots(self.guard.options, self.context.model, self.context.copies)
-            self._loaded = LoadedWeights(self.context.model)
+            self._loaded, self._has_updated = LoadedWeights(self.context.model), False
             self._stopping.context, self._stopping.snapshots = self.context, self._snapshots
             if self.guard.options.finite_faults != "ignore":
                 snapshots = self._snapshots
@@ -173,7 +173,8 @@ class TrainingRun:
             self._stopping.is_repeat = self.guard.last_stop is not None and self.guard.last_stop == fingerprint_of(
                 context.model
             )
-        self._explainer.before_step(context.model.parts)
+        if self.guard.options.save_state:
+            self._explainer.before_step(context.model.parts)
         number = self.recorder.tally.steps + 1
         extras = StepRequests(
             lr_factor=self.guard.counters.lr_factor,
@@ -311,10 +312,12 @@ class TrainingRun:
             self.recorder.record(with_action(incident, "repaired", self.recorder.id), guard.log)
         elif result.traits:
             count_traits(tally, "overflow" if overflowed else "good", result.traits.names())
-        if result.update_applied and guard.is_unedited and len(guard.trained_models) < 2 and self.context:
-            guard.trained_models.add(identity_of(self.context.model))
+        if result.update_applied and not self._has_updated and self.context:
+            self._has_updated = True
+            if guard.is_unedited and len(guard.trained_models) < 2:
+                guard.trained_models.add(identity_of(self.context.model))
         tally.overflows += overflowed
-        if not overflowed:
+        if guard.counters.consecutive and not overflowed:
             guard.counters = policy.after_good_step(guard.counters)
         self._trend.add(measures.loss, measures.grad_norm, measures.weight_norm)
 

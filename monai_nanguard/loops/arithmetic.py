@@ -9,8 +9,6 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from monai_nanguard import torch_compat
-from monai_nanguard.explain.replay import ReplayableStep
-from monai_nanguard.incidents.records import Incident
 from monai_nanguard.loops.models import Model
 from monai_nanguard.loops.recording import Recording
 
@@ -18,22 +16,20 @@ _STEPS_TRACED = 5000
 
 
 class Arithmetic:
-    """Knows for how many more steps the loop's arithmetic is wanted, and traces one step at a time."""
+    """Traces the loop's own torch calls, one step at a time, for a limited number of steps."""
 
     def __init__(self) -> None:
-        self._steps_left = 0
+        self._steps_left = _STEPS_TRACED
         self._mode: _RecordingMode | None = None
 
-    def after_incident(self, incident: Incident | None, again: ReplayableStep) -> None:
-        is_unexplained = incident is not None and incident.cause == "unknown" and not again.is_whole
-        self._steps_left = _STEPS_TRACED if is_unexplained else 0
+    def count_step(self) -> bool:
+        """Returns whether further steps should be traced."""
+        self._steps_left -= 1
+        return self._steps_left > 0
 
-    def count_step(self) -> None:
-        self._steps_left = max(0, self._steps_left - 1)
-
-    def start_if_wanted(self, model: Model | None, recording: Callable[[], Recording | None]) -> None:
-        """Not beside compiled code, which a mode would make compile again."""
-        if self._steps_left and not self._mode and model and not model.hides_forward:
+    def start(self, model: Model | None, recording: Callable[[], Recording | None]) -> None:
+        """Trace the coming step, unless the model has compiled code, which would be compiled again."""
+        if not self._mode and model and not model.hides_forward:
             networks = model.run.prepare().model.parts.networks
             if not any(torch_compat.is_compiled(module) for network in networks for module in network.modules()):
                 self._mode = _RecordingMode(recording).__enter__()

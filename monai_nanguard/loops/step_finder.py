@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -91,7 +91,7 @@ class OpenStep:
             context.add_network(network, [] if context.options.optimizers else self._networks.optimizers_of(network))
             self.model.note_weights()
 
-    def adopt(self, optimizer: Optimizer, is_temporary: bool) -> bool:
+    def adopt(self, optimizer: Optimizer, is_temporary: Callable[[Optimizer], bool]) -> bool:
         """Guard an optimizer that is about to step. Returns False if it is left alone.
 
         That is one which the iteration has made for bare tensors of its own, as for adversarial noise.
@@ -103,7 +103,7 @@ class OpenStep:
         if not has_own_weights and self.watch.context.options.optimizers:
             return False
         has_weights = any(isinstance(weight, nn.Parameter) for weight in parameters_of(optimizer))
-        if is_temporary and not has_weights and (state.parts.optimizers or self.called):
+        if is_temporary(optimizer) and not has_weights and (state.parts.optimizers or self.called):
             return False
         self.starts_fold |= has_own_weights and model.was_reloaded and model.iteration >= _SHORTEST_FOLD
         networks = self._networks.trained_by(optimizer)
@@ -190,7 +190,7 @@ class StepFinder:
         self.depth = self._iteration_at_fetch = 0
         self._models = Models(guard, self.networks.registry)
         self._iteration_began = 0  # By the registry's clock.
-        self._arithmetic = Arithmetic()
+        self._arithmetic: Arithmetic | None = None
         self.cleared_first = self._has_called_network = False
         self._bad_inputs: list[weakref.ref[Tensor]] = []
 
@@ -331,7 +331,7 @@ class StepFinder:
             self._turn_to(optimizer, [], on_same_batch=True)
         step = self.step
         assert step is not None
-        if step.watch.is_in_optimizer or not step.adopt(optimizer, self._is_temporary(optimizer)):
+        if step.watch.is_in_optimizer or not step.adopt(optimizer, self._is_temporary):
             return
         model = step.model
         self._models.add_optimizer(model, optimizer)
@@ -422,7 +422,8 @@ class StepFinder:
                     watch.context.restore_bad_buffers()
                 return False
             self.step = None
-            self._arithmetic.stop()
+            if self._arithmetic:
+                self._arithmetic.stop()
             if not step.end(error, ends_program) and error:
                 run.recover(watch.info, error)
                 return False
@@ -465,9 +466,11 @@ class StepFinder:
         if optimizers:
             model.has_trained, model.was_reloaded = True, False
         model.note_weights()
-        self._arithmetic.count_step()
+        if self._arithmetic and not self._arithmetic.count_step():
+            self._arithmetic = None
         if self.guard.log.incident_count > count and isinstance(again, ReplayableStep) and self.guard.options.explain:
-            self._arithmetic.after_incident(run.latest_incident, again)
+            is_unexplained = run.latest_incident and run.latest_incident.cause == "unknown" and not again.is_whole
+            self._arithmetic = Arithmetic() if is_unexplained else None
         must_raise = run.stop and not run.is_held
         if must_raise or step.starts_fold:
             self._models.drop(model, is_done=step.starts_fold)
@@ -477,7 +480,8 @@ class StepFinder:
             self._trace_if_wanted()
 
     def _trace_if_wanted(self) -> None:
-        self._arithmetic.start_if_wanted(self.latest, lambda: self.recording if self.is_listening else None)
+        if self._arithmetic:
+            self._arithmetic.start(self.latest, lambda: self.recording if self.is_listening else None)
 
     def on_fatal_error(self, error: BaseException) -> None:
         """An exception ends the program."""
@@ -498,7 +502,8 @@ class StepFinder:
             self._cancel()
             with suppress(RuntimeError):
                 step.watch.context.restore_after_error()
-        self._arithmetic.stop()
+        if self._arithmetic:
+            self._arithmetic.stop()
         self.batches, self.recording, self.cleared_first = Batches(), Recording(), False
 
     def close(self) -> None:

@@ -116,7 +116,7 @@ class StepGuard(Guard):
             functions = _Functions(_used_by_caller())
             self._run = TrainingRun(self._state, functions.search, is_plain_loop=True), functions
             weakref.finalize(self, self._run[0].recorder.close)
-        (run, functions), data = self._run, _Arguments(function, args, kwargs)
+        (run, functions), data = self._run, _StepArguments(function, args, kwargs)
         if functions.add(function, (*args, *kwargs.values())) and run.context:
             run.context.is_outdated = True
         checked, output = self._state.options.checked, None
@@ -187,7 +187,7 @@ def _code_of(function: Any) -> Any:
     return getattr(inspect.unwrap(function), "__code__", type(function))
 
 
-class _Arguments:
+class _StepArguments:
     """A call's data as one batch: the only argument that can hold tensors, or a dictionary of them by name."""
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
