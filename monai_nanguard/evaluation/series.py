@@ -174,7 +174,7 @@ class EvaluationSeries:
     def _conclude_validation(
         self, findings: list[RankFindings], lost: Counter[str], so_far: EvaluationResult, where: Any
     ) -> EvaluationResult:
-        self._recorder.tally.validations += 1
+        self._recorder.count(validations=1)
         left_out = [entry for found in findings for entry in found.left_out]
         total, count = sum(found.cases for found in findings), lost.total()
         if fatal := [found.fatal for found in findings if found.fatal]:
@@ -191,14 +191,14 @@ class EvaluationSeries:
         for entry in left_out:
             if new := set(entry.cases) - self._named:
                 self._named |= new
-                self._recorder.tally.excluded += len(new)
+                self._recorder.count(excluded=len(new))
                 self._record(entry.incident, "excluded", "validation")
         return so_far
 
     def _void(self, incident: Incident, so_far: EvaluationResult, where: Any) -> EvaluationResult:
         options, training = self._guard.options, self._setting.training
         reason = "a validation batch was bad" if options.policy == "stop" and self._setting.may_stop else None
-        self._recorder.tally.voided += 1
+        self._recorder.count(voided=1)
         outcome = f"Training stopped because {reason}." if reason and training else None
         incident = self._record(incident, "voided", "validation", outcome=outcome)
         if training:
@@ -212,12 +212,13 @@ class EvaluationSeries:
     def _conclude_inference(
         self, findings: list[RankFindings], names: list[str], so_far: EvaluationResult
     ) -> EvaluationResult:
-        tally, total = self._recorder.tally, sum(found.cases for found in findings)
+        total = sum(found.cases for found in findings)
         self._record_failed([entry for found in findings for entry in found.left_out])
-        tally.predictions += total
+        self._recorder.count(predictions=total)
         if fatal := [found.fatal for found in findings if found.fatal]:
-            tally.failed_predictions += 1
-            tally.stop_reason, self._guard.stopped = "a prediction was bad", True
+            self._recorder.count(failed_predictions=1)
+            self._recorder.note_stop("a prediction was bad")
+            self._guard.stopped = True
             outcome = "The inference stopped, so this batch and those after it have no output."
             incident = self._record(rank_at_fault(fatal, own_rank()), "stopped", "inference", outcome=outcome)
             so_far = replace(so_far, is_void=True, failure=TrainingStopped(str(incident)), stops=True)
@@ -231,7 +232,7 @@ class EvaluationSeries:
 
     def _record_failed(self, left_out: list[LeftOut]) -> None:
         for entry in left_out[self._recorded :]:
-            self._recorder.tally.failed_predictions += len(entry.cases)
+            self._recorder.count(failed_predictions=len(entry.cases))
             self._record(entry.incident, "skipped", "inference")
         self._recorded = len(left_out)
 
@@ -267,7 +268,7 @@ class EvaluationSeries:
         """The run has ended with an exception, or has turned out to be a training."""
         evaluation, self.current = self.current, None
         if evaluation and evaluation.is_inference:
-            self._recorder.tally.predictions += evaluation.findings.cases
+            self._recorder.count(predictions=evaluation.findings.cases)
             self._record_failed(evaluation.findings.left_out)
         elif evaluation and error is None:
             for entry in evaluation.findings.left_out:
@@ -281,4 +282,4 @@ class EvaluationSeries:
 def note_death(recorder: Recorder, error: BaseException | None) -> None:
     """Keep the exception that ends a run, unless it is Ctrl-C or a guard's own stop."""
     if isinstance(error, Exception) and not isinstance(error, TrainingStopped):
-        recorder.tally.died_of = in_short(error)
+        recorder.note_error(in_short(error))

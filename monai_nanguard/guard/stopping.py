@@ -84,7 +84,8 @@ class Stopping:
 
     def for_validation(self, reason: str, incident: Incident, iteration: int, epoch: int) -> None:
         """The incident of the void validation has been recorded."""
-        self._recorder.tally.stop_reason, self._guard.stopped = reason, True
+        self._recorder.note_stop(reason)
+        self._guard.stopped = True
         saved = self._save_last_good(iteration, False)
         where = f" {saved['outcome']}" if "outcome" in saved else ""
         if self._guard.log.folder is None:
@@ -110,7 +111,8 @@ class Stopping:
         incident = with_action(
             self._recorder.for_stop(incident), "stopped", self._recorder.id, outcome=outcome, **saved
         )
-        self._recorder.tally.stop_reason, self._guard.stopped = reason, True
+        self._recorder.note_stop(reason)
+        self._guard.stopped = True
         self.error = TrainingStopped(str(incident))
         if self._is_plain_loop and self.context and not is_lost and self._guard.options.policy != "stop":
             self._guard.last_stop = fingerprint_of(self.context.model)

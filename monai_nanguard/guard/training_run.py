@@ -22,7 +22,6 @@ from monai_nanguard.guard.snapshots import Snapshots
 from monai_nanguard.guard.stopping import Stopping, fingerprint_of, identity_of
 from monai_nanguard.incidents.recorder import Recorder
 from monai_nanguard.incidents.records import Incident, Origin
-from monai_nanguard.incidents.summary import count_traits
 from monai_nanguard.logs import logger
 from monai_nanguard.ranks.votes import Votes, own_rank, world_size
 from monai_nanguard.state.discovery import DiscoveredObjects
@@ -241,7 +240,7 @@ class TrainingRun:
         elif self.action:  # The earlier part was bad, and has been answered.
             return
         else:
-            self.recorder.tally.steps -= 1
+            self.recorder.count(steps=-1)  # The two parts count as one step.
             if result.is_bad:
                 self.guard.counters = self._earlier[0]
                 result = replace(result, updates=(*self._earlier[1], *result.updates))
@@ -260,18 +259,18 @@ class TrainingRun:
         return action
 
     def _answer(self, result: StepResult, again: ReplayableStep | NoReplay, watch: Step | None) -> str | None:
-        tally, measures = self.recorder.tally, result.measures
-        tally.steps, tally.died_of = tally.steps + 1, None
+        measures = result.measures
+        self.recorder.count(steps=1)
+        self.recorder.note_error(None)
         self.guard.last_step_ok, self._needs_cleaning = not result.is_bad, result.is_bad
         self._has_reached_optimizer |= result.reached_optimizer
         scale = None if result.is_bad else measures.loss_scale  # A bad step's has been undone.
         self.recorder.add_point(result.iteration, measures.loss, measures.grad_norm, scale)
         if self.is_held:
-            tally.bad_steps += 1
+            self.recorder.count(bad_steps=1)
             return "skipped"
         if result.ended_window:
-            tally.windows += 1
-            tally.dropped_windows += result.is_bad or result.has(Outcome.DROPPED)
+            self.recorder.count(windows=1, dropped_windows=result.is_bad or result.has(Outcome.DROPPED))
         monitor, meter = self._monitor, watch.meter if watch else None
         if result.is_bad:
             spike = monitor.skip(meter, self._facts(result, again)) if monitor and meter and result.is_spike else []
@@ -304,19 +303,19 @@ class TrainingRun:
         )
 
     def _after_good_step(self, result: StepResult, again: ReplayableStep | NoReplay) -> None:
-        guard, tally, measures = self.guard, self.recorder.tally, result.measures
+        guard, measures = self.guard, result.measures
         overflowed = result.has(Outcome.OVERFLOW)
         if result.fault:
-            tally.repaired += 1
+            self.recorder.count(repaired=1)
             incident = self._blame_rank(self._gather(result, self._report(result, again), []))
             self.recorder.record(with_action(incident, "repaired", self.recorder.id), guard.log)
         elif result.traits:
-            count_traits(tally, "overflow" if overflowed else "good", result.traits.names())
+            self.recorder.count_traits("overflow" if overflowed else "good", result.traits.names())
         if result.update_applied and not self._has_updated and self.context:
             self._has_updated = True
             if guard.is_unedited and len(guard.trained_models) < 2:
                 guard.trained_models.add(identity_of(self.context.model))
-        tally.overflows += overflowed
+        self.recorder.count(overflows=overflowed)
         if guard.counters.consecutive and not overflowed:
             guard.counters = policy.after_good_step(guard.counters)
         self._trend.add(measures.loss, measures.grad_norm, measures.weight_norm)
@@ -380,7 +379,7 @@ class TrainingRun:
                 return None
             incident, fault, targets = harms[0].incident, policy.BadStep(harmed=True), [one.target for one in harms]
 
-        tally.bad_steps += 1
+        self.recorder.count(bad_steps=1)
         progress = policy.Progress(tally.steps - tally.bad_steps, tally.bad_steps, ranks[0].pass_length)
         decision = policy.after_bad_step(guard.options, guard.counters, fault, has_snapshot, progress)
         if decision.action == "stopped" and self._stopping.is_repeat and not (decision.restore or fault.ruined):
@@ -390,7 +389,7 @@ class TrainingRun:
             is_repair, skip_newest = decision.action == "repaired", any(rank.newest_is_suspect for rank in ranks)
             snapshot = self._snapshots.repair() if is_repair else self._roll_back(targets, before, skip_newest)
             self._trend = deepcopy(snapshot.trend)
-            tally.rollbacks += decision.action == "rolled_back"
+            self.recorder.count(rollbacks=decision.action == "rolled_back")
 
         incident = with_action(incident, "", self.recorder.id, left_non_finite=self.context.model.bad_frozen_weights())
         if decision.action == "stopped":
@@ -489,7 +488,7 @@ class TrainingRun:
         reports = [rank.non_finite for rank in ranks if rank.non_finite]
         self.latest_incident = incident = rank_at_fault(reports, own_rank())
         traits = [trait for trait in ("blank_input", "empty_target") if incident.evidence[trait]]
-        count_traits(self.recorder.tally, "bad", traits)
+        self.recorder.count_traits("bad", traits)
         return incident
 
     def recover(self, step: StepInfo, error: BaseException) -> None:
@@ -497,7 +496,7 @@ class TrainingRun:
         self._signals.remove()
         if self.context is None or self.stop:
             return
-        self.recorder.tally.died_of = in_short(error) if isinstance(error, Exception) else None
+        self.recorder.note_error(in_short(error) if isinstance(error, Exception) else None)
         if device_is_lost(self.context.model.parts.devices):
             self._after_lost_device(step, error)
             return
@@ -516,8 +515,7 @@ class TrainingRun:
         self, result: StepResult, again: ReplayableStep | NoReplay, reason: str, is_lost: bool = False, advice: str = ""
     ) -> None:
         """Stop on a bad step whose exception goes on to end the program. No other rank is asked."""
-        self.recorder.tally.steps += 1
-        self.recorder.tally.bad_steps += 1
+        self.recorder.count(steps=1, bad_steps=1)
         self.guard.last_step_ok = False
         report = self._report(result, again)
         self._stopping.is_finite, self._stopping.is_alone = not (is_lost or report.ruined), True

@@ -7,13 +7,21 @@ import math
 import os
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 
 from monai_nanguard.incidents.files import OutputFolder
 from monai_nanguard.incidents.records import Incident, Point, Tally, some
-from monai_nanguard.incidents.summary import Groups, StepsToStop, has_overflow_pattern, headline, heavy_loss, summary
+from monai_nanguard.incidents.summary import (
+    Groups,
+    StepsToStop,
+    count_traits,
+    has_overflow_pattern,
+    headline,
+    heavy_loss,
+    summary,
+)
 from monai_nanguard.logs import logger, printable
 
 _INCIDENTS_KEPT = 1000
@@ -66,7 +74,7 @@ def now() -> str:
 
 
 class Recorder:
-    """The record of one run, in bounded memory."""
+    """The record of one run, in bounded memory. Anything may read `tally`, and only this class writes it."""
 
     def __init__(self, folder: OutputFolder | None, rank: int) -> None:
         self.id = f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S-%f}-{secrets.token_hex(2)}"
@@ -82,6 +90,22 @@ class Recorder:
         self._points: list[Point] = []
         self._written = time.monotonic()
         self._closed = False
+
+    def count(self, **amounts: int) -> None:
+        """Add to the counts of `Tally` that have these names."""
+        for name, amount in amounts.items():
+            setattr(self.tally, name, getattr(self.tally, name) + amount)
+
+    def count_traits(self, outcome: str, traits: Sequence[str]) -> None:
+        """Count what sets a measured batch apart, under the outcome of its step."""
+        count_traits(self.tally, outcome, traits)
+
+    def note_stop(self, reason: str) -> None:
+        self.tally.stop_reason = reason
+
+    def note_error(self, text: str | None) -> None:
+        """Keep the exception that ends the run, in a few words. `None` says that the run has gone on after all."""
+        self.tally.died_of = text
 
     def add_point(self, iteration: int, *values: float | None) -> None:
         self._iteration = iteration

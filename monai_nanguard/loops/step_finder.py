@@ -489,7 +489,7 @@ class StepFinder:
         if latest and self.step is None and self.has_lost_device():
             latest.run.recover(StepInfo(self.batches.current, latest.iteration + 1), error)
         elif not self.end_step(error, ends_program=True) and latest and isinstance(error, Exception):
-            latest.run.recorder.tally.died_of = in_short(error)
+            latest.run.recorder.note_error(in_short(error))
             latest.run.save_after_error(latest.iteration)
 
     def has_lost_device(self) -> bool:
