@@ -6,7 +6,6 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -18,7 +17,7 @@ from torch.utils.data import Dataset, DistributedSampler
 from monai_nanguard.guard.base import Guard
 from monai_nanguard.handlers import engine_internals as internals
 from monai_nanguard.options import Options
-from monai_nanguard.state.discovery import DiscoveredObjects, discover
+from monai_nanguard.state.discovery import DiscoveredObjects, discover, values_used_by
 from monai_nanguard.unsupported import refuse
 
 ROLES = ("trainer", "evaluator", "inference")
@@ -116,11 +115,7 @@ def only_writes(engine: Engine, function: Callable[..., Any]) -> bool:
 
 def _parts_of(value: Any, with_attributes: bool) -> list[Any]:
     if inspect.isfunction(value):
-        parts = [value.__globals__[name] for name in value.__code__.co_names if name in value.__globals__]
-        for cell in value.__closure__ or ():
-            with suppress(ValueError):  # Not assigned yet.
-                parts.append(cell.cell_contents)
-        return parts
+        return values_used_by(value)
     if inspect.ismethod(value):
         attributes = getattr(value.__self__, "__dict__", {})
         named = getattr(getattr(value.__func__, "__code__", None), "co_names", ())

@@ -216,14 +216,17 @@ class _Search:
         library = _is_library(function.__globals__.get("__name__"))
         names = frozenset() if library else _names_in(function.__code__)
         self.found.names |= names
-        used = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-        for cell in function.__closure__ or ():
-            with suppress(ValueError):  # Not assigned yet.
-                used.append(cell.cell_contents)
-        if not library:
-            table = function.__globals__
-            used += [table[name] for name in sorted(_globals_in(function.__code__)) if name in table]
-        return [(item, names) for item in used]
+        return [(item, names) for item in values_used_by(function, with_globals=not library)]
+
+
+def values_used_by(function: FunctionType, with_globals: bool = True) -> list[Any]:
+    """A function's default arguments, the values in its closure, and the globals that its code loads."""
+    used = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # Not assigned yet.
+            used.append(cell.cell_contents)
+    names = sorted(_globals_in(function.__code__)) if with_globals else []
+    return used + [function.__globals__[name] for name in names if name in function.__globals__]
 
 
 def _is_optimizer(value: Any) -> bool:
