@@ -7,7 +7,7 @@ import math
 import os
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 
@@ -96,7 +96,7 @@ class Recorder:
         for name, amount in amounts.items():
             setattr(self.tally, name, getattr(self.tally, name) + amount)
 
-    def count_traits(self, outcome: str, traits: Sequence[str]) -> None:
+    def count_traits(self, outcome: str, traits: Iterable[str]) -> None:
         """Count what sets a measured batch apart, under the outcome of its step."""
         count_traits(self.tally, outcome, traits)
 
