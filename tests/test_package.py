@@ -1,11 +1,17 @@
-"""The public names and the layers."""
+"""The public names, the layers, and how much code a reader must know to follow a step."""
 
 import ast
+import sys
+from collections import Counter
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
+import torch
+from torch.utils.data import DataLoader
 
 import monai_nanguard
+from tests.support import make_batches, make_net, make_step
 
 PACKAGE = Path(monai_nanguard.__file__).parent
 LAYERS = [
@@ -19,13 +25,19 @@ LAYERS = [
     {"lightning", "inferers"},
     {"evaluation"},
     {"guard"},
-    {"explain", "step", "finite", "state", "ranks", "options", "unsupported"},
-    {"transforms", "data", "batches"},
+    {"explain"},
+    {"step"},
+    {"finite"},
+    {"state"},
+    {"ranks"},
+    {"options"},
+    {"transforms", "data"},
+    {"batches"},
     {"incidents"},
     {"tensors"},
     {"hooks"},
     {"torch_compat"},
-    {"errors", "logs", "patching"},
+    {"errors", "logs", "patching", "unsupported"},
 ]
 TRANSFORMS = {
     name + end for name in ("CheckVolume", "FillNonFinite", "FlagZeroInput") for end in ("", "d", "D", "Dict")
@@ -69,7 +81,37 @@ def test_imports_point_down():
     assert upward == []
 
 
-def test_the_guard_knows_no_training_framework():
-    files = [*PACKAGE.glob("guard/*.py"), *PACKAGE.glob("explain/*.py")]
+def test_no_import_circle_exists_even_inside_functions():
+    modules = {file.relative_to(PACKAGE.parent).with_suffix("").parts: file for file in PACKAGE.rglob("*.py")}
+    graph = {
+        module: {name for parts in imports_of(file) for name in (tuple(parts), tuple(parts[:-1])) if name in modules}
+        for module, file in modules.items()
+    }
+    order = list(TopologicalSorter(graph).static_order())
+    assert order.index(("monai_nanguard", "step", "step")) < order.index(("monai_nanguard", "guard", "training_run"))
+
+
+def test_no_two_classes_have_one_name():
+    nodes = (node for file in PACKAGE.rglob("*.py") for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))))
+    names = Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_a_healthy_inline_step_runs_few_files_and_none_that_explains():
+    network, files = make_net(), set()
+    step = make_step(network, torch.optim.Adam(network.parameters()))
+    with monai_nanguard.guard_training():
+        for index, batch in enumerate(DataLoader(make_batches(304), batch_size=None)):
+            # The first few hundred steps, and a sample of the later ones, also measure their batches.
+            sys.setprofile((lambda frame, *_: files.add(Path(frame.f_code.co_filename))) if index == 302 else None)
+            step(batch)
+    folders = [file.relative_to(PACKAGE).parts[0] for file in files if file.is_relative_to(PACKAGE)]
+    assert "step" in folders and "explain" not in folders and len(folders) <= 28
+
+
+def test_the_core_imports_no_training_framework():
+    files = [
+        file for folder in ("guard", "explain", "step", "finite", "state") for file in PACKAGE.glob(f"{folder}/*.py")
+    ]
     used = {parts[0] for file in files for parts in imports_of(file)}
     assert "torch" in used and not used & {"ignite", "monai", "lightning", "pytorch_lightning"}
