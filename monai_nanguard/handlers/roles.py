@@ -95,8 +95,6 @@ def _has_metrics(engine: Engine) -> bool:
 
 def only_writes(engine: Engine, function: Callable[..., Any]) -> bool:
     """Whether the engine has no metrics, and has one of MONAI's writers or savers, or one that is named like them."""
-    if "monai" not in sys.modules:
-        return False
     owners = [handler.owner for handler in internals.all_handlers(engine)]
     waiting, seen = [(value, 0) for value in (function, *owners)], set()
     has_writer = False

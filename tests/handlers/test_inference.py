@@ -1,8 +1,10 @@
 """In an inference, a bad case gets no output, and all others get theirs."""
 
+import sys
+
 import pytest
 import torch
-from ignite.engine import Engine
+from ignite.engine import Engine, Events
 from monai.engines import SupervisedEvaluator
 from monai.handlers import ClassificationSaver, MeanDice, from_engine
 from monai.metrics import DiceMetric
@@ -104,3 +106,18 @@ def test_a_table_of_classes_has_no_row_for_a_bad_case(nan, tmp_path):
     ).run()
     rows = [line for file in tmp_path.glob("*.csv") for line in file.read_text().splitlines()]
     assert [row.split(",")[0] for row in rows] == [case["image"] for case in apart_from(cases, nan)]
+
+
+def test_a_writer_of_the_users_makes_an_inference_whether_or_not_monai_was_imported(monkeypatch):
+    class MaskWriter:
+        def __call__(self, engine):
+            written.append(engine.state.iteration)
+
+    network, written = nn.Identity(), []
+    engine = Engine(torch.no_grad()(lambda _, batch: network(batch)))
+    engine.add_event_handler(Events.ITERATION_COMPLETED, MaskWriter())
+    NanGuard().attach(engine)
+    monkeypatch.delitem(sys.modules, "monai")
+    with pytest.raises(TrainingStopped, match="1 of 3 cases got no output"):
+        engine.run([torch.ones(1, 2), torch.full((1, 2), torch.nan), torch.ones(1, 2)])
+    assert written == [1, 3]
