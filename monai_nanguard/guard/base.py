@@ -27,12 +27,12 @@ class GuardState:
 
     Attributes:
         resumed: Whether the counters come from `load_state_dict`, so that the next run keeps them.
-        finite: What the latest run remembers for noticing finite faults.
-        loaded_finite: What `load_state_dict` gave for that, until a step takes it.
+        finite: What the latest run's `FiniteFaultMonitor` remembers.
+        loaded_finite: The monitor's memory from `load_state_dict`, until the next step hands it to the monitor.
         states_saved: How many `before_<iteration>.pt` have been written.
         is_unedited: Whether the program does not know of the guard.
         trained_models: The identities of up to two models that have had a good update.
-        last_stop: What a plain loop's model was like when the guard last gave up on it.
+        last_stop: The fingerprint of a plain loop's model when the guard last stopped that model.
     """
 
     options: Options

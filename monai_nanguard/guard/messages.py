@@ -1,4 +1,4 @@
-"""What a run says of its set-up, and of how it ended."""
+"""The messages about a run's set-up, rollbacks and stop."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ UPDATE_STAYS = "An update was made before the fault showed. It is finite and sta
 
 
 def described(model: TrainingState) -> str:
-    """What is guarded, in a few words."""
+    """Return a short list of the guarded networks, optimizers and scalers, as text."""
     parts, words = model.parts, []
     for network in parts.networks:
         sizes = [0 if is_lazy(parameter) else parameter.numel() for parameter in network.parameters()]
@@ -90,7 +90,7 @@ def of_put_back(owners: list[str]) -> str | None:
 
 
 def of_stop(reason: str, restored: int | None = None, is_finite: bool = True, has_file: bool = False) -> str:
-    """Why the run stopped and on what state. `restored` is the iteration of the snapshot that it went back to."""
+    """Say why the run stopped and on what state. `restored` is the iteration of the restored snapshot, if any."""
     left = "The weights and buffers are finite."
     if not is_finite:
         left = (

@@ -17,12 +17,12 @@ class Counters:
     """The policy's memory, which is what a guard's `state_dict` stores.
 
     Attributes:
-        consecutive: Bad steps since the last good one or rollback.
-        consecutive_data: How many of those were faults of their batch.
+        consecutive: Bad steps since the last good step or rollback.
+        consecutive_data: How many of these bad steps were explained by their batch.
         rollbacks: Rollbacks since the budget was last refilled.
         healthy_snapshots: Snapshots since the last rollback.
         lr_factor: What every learning rate is multiplied by.
-        lr_cap: What the highest learning rate is held to, if a rising one has done harm.
+        lr_cap: The upper limit of the learning rate, if a rollback has set a limit.
     """
 
     consecutive: int = 0
@@ -40,7 +40,7 @@ class BadStep:
     Attributes:
         ruined: Whether the state is unusable even with the step undone.
         damaged_batch: Whether the batch holds NaN or Inf, or is blank throughout.
-        explained_by_batch: Whether the step says nothing about the weights, as with such a batch or an empty one.
+        explained_by_batch: Whether the batch explains the fault, so that the step says nothing about the weights.
         harmed: Whether the weights are finite, but a spike, collapse or stall has shown harm to them.
     """
 
@@ -56,7 +56,7 @@ class Progress:
 
     Attributes:
         good_steps: The steps that were kept.
-        bad_steps: The steps that were not.
+        bad_steps: The steps that were undone.
         pass_length: The steps in one pass over the training data, or `None` without a loader.
     """
 
@@ -112,7 +112,7 @@ def _in_a_row(counters: Counters) -> str:
 
 
 def _is_hopeless(options: Options, counters: Counters, progress: Progress) -> bool:
-    """Whether a whole pass over the data had no good step, and that was no bad luck."""
+    """Whether a whole pass over the data had no good step, and chance is unlikely to explain this."""
     length = min(progress.pass_length or _PASS_WITHOUT_LOADER, LONGEST_PASS)
     if MAX_CONSECUTIVE < options.max_consecutive > counters.consecutive:  # The user has asked for more patience.
         return False
@@ -135,7 +135,7 @@ def _go_back(options: Options, counters: Counters, trouble: str) -> Decision:
 
 
 def at_end_of_training(validations: int, void: int, finite_scores: int, bad_scores: int) -> str | None:
-    """The reason to give up on a run that has trained to its end, and can have saved no best model."""
+    """Return a reason to stop a finished run whose validations cannot have chosen a best model, or `None`."""
     if 0 < validations == void:
         return "no validation counted"
     return "no validation gave a finite score" if bad_scores and not finite_scores else None

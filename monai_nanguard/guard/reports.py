@@ -19,7 +19,7 @@ from monai_nanguard.step.fault import Fault
 
 @dataclass(frozen=True)
 class FiniteReport:
-    """A spike, collapse or stall: its incident, the way back from it, and whether that way must be taken."""
+    """A spike, collapse or stall: the incident, the proposed rollback, and whether a rollback is needed."""
 
     incident: Incident
     target: RollbackTarget
@@ -32,8 +32,8 @@ class RankMessage:
 
     Attributes:
         non_finite: The explanation, if the step was not finite.
-        explained_by_batch: Whether that step's fault lies in its batch.
-        target: Where to go back to, if that step turns out to be part of a divergence.
+        explained_by_batch: Whether the batch explains why the step was not finite.
+        target: The proposed rollback, in case the step turns out to be part of a divergence.
         finite: The rank's finite faults.
         stop_request: The reason and the incident, if a validation has asked this rank to stop.
         newest_is_suspect: Whether the run had begun to diverge by the newest snapshot.
@@ -52,7 +52,7 @@ class RankMessage:
 
 
 def bad_step_of(ranks: list[RankMessage]) -> BadStep:
-    """A step that was not finite, as the policy needs to know it."""
+    """Combine the ranks' messages about a non-finite step into one `BadStep` for the policy."""
     reports = [rank.non_finite for rank in ranks if rank.non_finite]
     return BadStep(
         ruined=any(report.ruined for report in reports),

@@ -21,7 +21,7 @@ class RollbackTarget:
 
     Attributes:
         calm: The last iteration after which the weights were unharmed.
-        lr_cap: What the learning rate should be held to, if a rising rate did the harm.
+        lr_cap: The proposed upper limit of the learning rate, if too high a rate did the harm.
         outlier: The samples that did the harm, if any did.
     """
 
@@ -38,14 +38,14 @@ def propose(
     lr: float | None,
     outlier: Outlier | None,
 ) -> RollbackTarget:
-    """The target after harm that began after iteration `calm`, and that `outlier` or else the rate `lr` has done."""
+    """Propose a rollback to iteration `calm`. The harm came from `outlier`, or else from the learning rate `lr`."""
     snapshot = snapshots.before(calm)
     cap = _cap(monitor.memory, counters, lr, snapshot.note) if lr and snapshot and not outlier else None
     return RollbackTarget(calm, cap, outlier)
 
 
 def _cap(memory: Memory, counters: policy.Counters, lr: float, note: dict[str, Any]) -> float | None:
-    """A cap for a rate that has risen since the snapshot with this note, or was never right. Others are only halved."""
+    """Return a cap for a learning rate that rose since the snapshot with `note` or was too high at once, or `None`."""
     gentle = memory.detectors.updates.gentle_lr if note["is_early"] else None
     # A rate that leaps in one step may be a slip, and a low cap early in a warm-up would stop the learning.
     if memory.lr and lr > _JUMPED * memory.lr and not counters.rollbacks:
@@ -58,7 +58,7 @@ def _cap(memory: Memory, counters: policy.Counters, lr: float, note: dict[str, A
 def counters_after(
     targets: Sequence[RollbackTarget], before: policy.Counters, decided: policy.Counters
 ) -> policy.Counters:
-    """The policy's `decided` counters with the lowest cap. Where a sample did the harm, the rate stays as `before`."""
+    """Return `decided` with the lowest proposed cap, or with the rate of `before` if a sample did the harm."""
     if any(target.outlier for target in targets):
         return replace(decided, lr_factor=before.lr_factor, lr_cap=before.lr_cap)
     caps = (decided.lr_cap, *(target.lr_cap for target in targets))

@@ -12,7 +12,7 @@ _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1", "
 
 
 class SignalHandlers:
-    """Stands in front of the program's handlers from the start of a step until the guard has dealt with it.
+    """Wraps the program's signal handlers from the start of a step until the guard has acted on the step.
 
     Each signal reaches its handler once. A signal that has no handler of the program's is left alone.
 
@@ -27,7 +27,7 @@ class SignalHandlers:
         self._stand_ins: dict[int, Callable[..., Any]] = {}
 
     def install(self, make_finite: Callable[[], None]) -> None:
-        """`make_finite` is called before a handler that need not wait."""
+        """Wrap the program's handlers. Unless `waits` is set, a signal calls `make_finite` and then its handler."""
         if self._handlers or threading.current_thread() is not threading.main_thread():
             return
         for number in _SIGNALS:
@@ -48,7 +48,7 @@ class SignalHandlers:
         return handle
 
     def remove(self) -> None:
-        """Give the program its handlers back, and call those that have waited."""
+        """Restore the program's handlers, and deliver the signals that have waited."""
         self.waits = False
         while self._handlers:
             number, handler = self._handlers.popitem()

@@ -32,11 +32,11 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 
 
 class Snapshots:
-    """The last two snapshots, under the policy `"rollback"`. Under the others it keeps only `also_restore`.
+    """Keeps two snapshots under the policy `"rollback"`. Under other policies, keeps only a copy of `also_restore`.
 
     Attributes:
-        note: Gives each snapshot its note.
-        on_restore: Gets that note when the run goes back to it.
+        note: Returns the monitor's state, which is stored with each snapshot.
+        on_restore: Is called with a snapshot's note when the snapshot is restored.
     """
 
     def __init__(self, options: Options, model: TrainingState, copies: NetworkCopies) -> None:
@@ -67,24 +67,24 @@ class Snapshots:
         self._good_steps += 1
 
     def before(self, iteration: int) -> Snapshot | None:
-        """The newest that is no newer than `iteration`, or else the oldest."""
+        """Return the newest snapshot that is no newer than `iteration`, or else the oldest snapshot, if any."""
         kept = [snapshot for snapshot in self._kept if snapshot.is_whole()]
         return next(
             (snapshot for snapshot in reversed(kept) if snapshot.iteration <= iteration), kept[0] if kept else None
         )
 
     def needs_older(self, calm: int | None, iteration: int) -> bool:
-        """Whether the older one is the last that is known to be unharmed, and is not too old to go back to."""
+        """Whether only the older snapshot is known to be unharmed, and is still recent enough for a rollback."""
         if calm is None or len(self._kept) < _KEPT:
             return False
         return self._kept[-1].iteration > calm and iteration - self._kept[0].iteration < _OLDEST
 
     def forget(self) -> None:
-        """The program has loaded other weights, and no rollback may go back behind them."""
+        """Drop all snapshots, so that no rollback undoes the program's loading of other weights."""
         self._kept, self._weights = [], None
 
     def close(self) -> None:
-        """The two callbacks refer back to this object, and would keep the networks on their device."""
+        """Drop the two callbacks, whose reference cycle would keep the networks on their device."""
         self.note, self.on_restore = dict, lambda note: None
 
     def take_first(self, iteration: int, trend: Trend) -> None:
@@ -105,7 +105,7 @@ class Snapshots:
         """Take the snapshot that is due, of a state that has been checked. Returns whether a rollback can use it."""
         self._since = 0
         if keep_older:
-            self._kept.reverse()  # The first one gives way.
+            self._kept.reverse()  # The first snapshot in the list is replaced.
         return self._take(iteration, trend)
 
     def _take(self, iteration: int, trend: Trend) -> bool:
@@ -134,17 +134,17 @@ class Snapshots:
         return self._kept[-1]
 
     def repair(self) -> Snapshot:
-        """Go back after a batch has got into the weights. It may come again, so snapshots get more frequent."""
+        """Restore the newest snapshot after a bad batch ruined the weights, and take snapshots more often."""
         self._every = max(min(self._every, self._since) // 2, 1)
         return self.restore()
 
     def restore_only(self, snapshot: Snapshot) -> None:
-        """Go back to this one, and drop the other: it is harmed, or needlessly old."""
+        """Restore `snapshot` and drop the other snapshot, which is harmed or needlessly old."""
         self._kept = [snapshot]
         self.restore()
 
     def restore_non_finite_extras(self) -> list[str]:
-        """After a skip, put back non-finite values in the copies, and in `also_restore`, whose owners it returns."""
+        """Repair NaN and Inf in network copies and `also_restore`. Returns the class names repaired in the latter."""
         copies = [snapshot.extras for snapshot in reversed(self._kept)] + [self._extras_alone]
         owners = []
         self._copies.repair()
@@ -169,7 +169,7 @@ class Snapshots:
         return list(dict.fromkeys(owners))
 
     def _too_large(self) -> str | None:
-        """A sentence if the snapshots of this host's ranks would take over a quarter of its memory."""
+        """Return a warning text if the snapshots of this host's ranks would take over a quarter of its memory."""
         model = self._model
         size = _bytes([*model.all_weights, *model.parts.buffers()])
         size += _bytes(leaf for extra in self._extras for _, leaf in leaves(content_of(extra)))

@@ -38,7 +38,7 @@ def identity_of(model: TrainingState) -> int:
 
 
 def forget_identity(model: TrainingState) -> None:
-    """The program has begun another model in the same network."""
+    """Drop the network's identity number, because the program has begun another model in the same network."""
     if (owner := _owner(model)) is not None:
         _identities.pop(owner, None)
 
@@ -48,7 +48,7 @@ def _owner(model: TrainingState) -> Any:
 
 
 def fingerprint_of(model: TrainingState) -> object:
-    """It changes when the program loads weights, sets another rate or makes another optimizer."""
+    """Return a value that changes when the program loads weights, sets a learning rate or makes a new optimizer."""
     optimizers = list(map(id, model.parts.optimizers))
     return identity_of(model), optimizers, torch_compat.versions_of(model.weights), model.learning_rates()
 
@@ -60,10 +60,10 @@ class Stopping:
         error: Why the run stopped, if it did.
         is_finite: False if no finite state is left.
         is_repeat: Whether the program has caught a stop of this model, and gone on with nothing changed.
-        is_held: Whether the program goes on, while the model stays as it is.
-        is_alone: Whether no other rank hears of the stop, so that this one must write `last_good.pt`.
-        context: That of the run, once it has met its networks.
-        snapshots: Those of that context's networks.
+        is_held: Whether the program goes on while the model gets no more updates.
+        is_alone: Whether no other rank is told of the stop, so that this rank must write `last_good.pt`.
+        context: The run's `StepContext`, once the run has found its networks.
+        snapshots: The snapshots of these networks.
     """
 
     def __init__(self, guard: GuardState, recorder: Recorder, is_plain_loop: bool) -> None:
@@ -76,14 +76,14 @@ class Stopping:
 
     @property
     def spares_program(self) -> bool:
-        """Whether giving up costs only this model, as one trial of a sweep."""
+        """Whether a stop ends only this model's training and the program goes on, as for one trial of a sweep."""
         guard = self._guard
         if not (guard.is_unedited and self.context) or guard.options.policy == "stop" or guard.options.raise_on_stop:
             return False
         return bool(guard.trained_models - {identity_of(self.context.model)})
 
     def for_validation(self, reason: str, incident: Incident, iteration: int, epoch: int) -> None:
-        """The incident of the void validation has been recorded."""
+        """Stop the run because of its validations: save `last_good.pt`, set `error` and record the stop."""
         self._recorder.note_stop(reason)
         self._guard.stopped = True
         saved = self._save_last_good(iteration, False)
@@ -140,7 +140,7 @@ class Stopping:
         return snapshot.saved_as
 
     def _save_last_good(self, iteration: int, is_lost: bool) -> dict[str, Any]:
-        """Write `last_good.pt`. Returns the evidence on it."""
+        """Write `last_good.pt`. Returns evidence for the incident: where the file is, or why there is no file."""
         folder, context, snapshots = self._guard.log.folder, self.context, self.snapshots
         if (
             folder is None

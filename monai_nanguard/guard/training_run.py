@@ -42,14 +42,14 @@ _FILES_LISTED = 100
 
 
 class TrainingRun:
-    """One run of a trainer. It is made when the run starts, and meets the networks at the first step.
+    """One run of a trainer: begins each `Step`, and chooses a skip, rollback or stop from the step's result.
 
     Args:
-        search: Finds what the step works with.
+        search: Finds the networks, optimizers and scalers that the step uses.
         is_plain_loop: Whether only an exception can end the loop.
 
     Attributes:
-        watch: The step that is being watched now.
+        watch: The `Step` that is open inside `step()`, if any.
         action: What was done about the latest step, or `None` if it was good.
         void_validation: The incident of the latest void validation.
     """
@@ -91,7 +91,7 @@ class TrainingRun:
 
     @property
     def is_finite(self) -> bool:
-        """False if it stopped with no finite state left."""
+        """False if the run stopped with no finite state left."""
         return self._stopping.is_finite
 
     @property
@@ -110,7 +110,7 @@ class TrainingRun:
         return self.context is not None and self.context.ranks.size == 1
 
     def prepare(self) -> StepContext:
-        """Meet the networks. This waits for the first step, since a run may start by loading weights."""
+        """Return the `StepContext`, which is built only at the first step, since a run may first load weights."""
         if self.context is None or self.context.is_outdated:
             if self.context:
                 self.context.close()
@@ -138,7 +138,7 @@ class TrainingRun:
 
     @contextmanager
     def step(self, step: StepInfo, again: ReplayableStep | NoReplay) -> Iterator[Step]:
-        """Guard the code inside as one step. Afterwards `action` says what was done about it."""
+        """Guard the code inside as one step. Afterwards `action` says what was done about the step."""
         self.announce()
         try:
             self.watch = watch = self.begin_step(step)
@@ -152,6 +152,7 @@ class TrainingRun:
             raise
 
     def begin_step(self, step: StepInfo) -> Step:
+        """Take the first snapshot if needed, wrap the signal handlers, and return a `Step` that is yet to be run."""
         self.clean_up_after_bad_step()
         context = self.prepare()
         context.model.refresh()
@@ -189,7 +190,7 @@ class TrainingRun:
         return watch
 
     def _start_history(self, is_whole: bool) -> None:
-        """The program has loaded or reset weights. If it has replaced all of them, the rate starts afresh too."""
+        """Drop the snapshots and trends after a load of weights. `is_whole` may also reset the policy's counters."""
         steps = self.recorder.tally.steps
         if is_whole and steps >= self._history_began + _SHORTEST_FOLD and not self.guard.resumed:
             self.guard.counters = policy.Counters()
@@ -202,13 +203,13 @@ class TrainingRun:
             self._monitor.start_afresh()
 
     def clean_up_after_bad_step(self) -> None:
-        """The lines after a bad step still run, and may have carried its NaN into a buffer or into `also_restore`."""
+        """Repair any NaN that the loop's lines after a bad step have put into a buffer or into `also_restore`."""
         if self._needs_cleaning and self.context:
             self.context.put_back_bad_buffers()
             self._snapshots.restore_non_finite_extras()
 
     def _make_finite(self) -> None:
-        """In the middle of a step, before a signal handler of the program's saves a checkpoint."""
+        """Make the state finite in the middle of a step, before the program's signal handler saves a checkpoint."""
         if context := self.context:
             context.restore_bad_buffers()
             self._snapshots.restore_non_finite_extras()
@@ -216,10 +217,11 @@ class TrainingRun:
                 self._snapshots.newest.restore()
 
     def cancel_step(self) -> None:
-        """What began as a step has turned out to be none."""
+        """Restore the signal handlers after calls that turned out to be no training step."""
         self._signals.remove()
 
     def end_step(self, watch: Step, again: ReplayableStep | NoReplay) -> None:
+        """Act on a finished step's result and set `action`. `again` replays the step, to find a fault's cause."""
         self._signals.waits = True  # A replay or a rollback leaves the state half changed for a moment.
         try:
             self._end_step(watch, again)
@@ -237,7 +239,7 @@ class TrainingRun:
             raise watch.unrecoverable_error
         if not watch.info.continues:
             self._earlier = self.guard.counters, result.updates
-        elif self.action:  # The earlier part was bad, and has been answered.
+        elif self.action:  # The earlier part of this iteration was bad, and the guard has acted on it.
             return
         else:
             self.recorder.count(steps=-1)  # The two parts count as one step.
@@ -247,7 +249,7 @@ class TrainingRun:
         self.action = self.act(result, again, watch)
 
     def act(self, result: StepResult, again: ReplayableStep | NoReplay, watch: Step | None = None) -> str | None:
-        """Count a step, and answer a bad one by the policy. Returns the action, or `None` for a good step."""
+        """Count a step, and apply the policy to any fault. Returns the action, or `None` for a good step."""
         assert self.context is not None
         norms = result.measures.weight_norms
         if watch and watch.meter and watch.meter.weights_replaced and self._loaded.are_usable(norms or ()):
@@ -259,6 +261,7 @@ class TrainingRun:
         return action
 
     def _answer(self, result: StepResult, again: ReplayableStep | NoReplay, watch: Step | None) -> str | None:
+        """Count a step, then send a bad step to `_respond`, or a good step to the monitor and the snapshots."""
         measures = result.measures
         self.recorder.count(steps=1)
         self.recorder.note_error(None)
@@ -344,7 +347,7 @@ class TrainingRun:
             messages.warn_of_idle_optimizers(_PATIENCE)
 
     def _respond(self, result: StepResult, again: ReplayableStep | NoReplay, faults: list[FiniteFault]) -> str | None:
-        """The one path from a fault to a skip, a rollback or a stop. Every rank takes it after the same step.
+        """Decide on a skip, a rollback or a stop, and carry out the decision. All ranks call this after the same step.
 
         Args:
             result: A step that `Step` has undone, for NaN or for a spike, or a good step that confirmed `faults`.
@@ -408,7 +411,7 @@ class TrainingRun:
     def _roll_back(
         self, targets: Sequence[rollback.RollbackTarget], before: policy.Counters, skip_newest: bool
     ) -> Snapshot:
-        """Restore the state from before the earliest harm on any rank. Without `targets`, restore a recent one."""
+        """Restore a snapshot from before the earliest harm on any rank, or a recent snapshot without `targets`."""
         snapshot = self._snapshots.before(min(target.calm for target in targets)) if targets else None
         if not (snapshot and self._monitor):
             return self._snapshots.restore(skip_newest)
@@ -420,11 +423,11 @@ class TrainingRun:
 
     @property
     def _follows_large_update(self) -> bool:
-        """Whether bad steps are a divergence, though it was too sudden to show as growth. All ranks agree on this."""
+        """Whether the latest update was so large that bad steps count as a divergence. All ranks agree on this."""
         return self._monitor is not None and self._monitor.memory.detectors.updates.latest > LARGE_UPDATE
 
     def _divergence_targets(self, ranks: list[RankMessage]) -> list[rollback.RollbackTarget]:
-        """Where the ranks want to go back to, if a step that was not finite is the end of a divergence."""
+        """Return the ranks' rollback targets if the non-finite step is the end of a divergence, or else `[]`."""
         has_diverged = any(rank.non_finite and rank.non_finite.incident.cause == "divergence" for rank in ranks)
         return [rank.target for rank in ranks if rank.target and (has_diverged or self._follows_large_update)]
 
@@ -457,7 +460,7 @@ class TrainingRun:
         return self._explainer.explain(result, again, self.run_facts(self.recorder.tally.steps, self._trend))
 
     def _gather(self, result: StepResult, report: RankReport | None, faults: list[FiniteFault]) -> list[RankMessage]:
-        """Tell the other ranks what this one has seen. Returns the messages of all ranks."""
+        """Exchange with the other ranks what each rank has seen in this step. Returns the messages of all ranks."""
         assert self.context is not None
         snapshots, tally, finite, target = self._snapshots, self.recorder.tally, [], None
         if monitor := self._monitor:
@@ -492,7 +495,7 @@ class TrainingRun:
         return incident
 
     def recover(self, step: StepInfo, error: BaseException) -> None:
-        """Leave a finite state behind an exception that ends the step, since a handler may save a checkpoint."""
+        """Restore a finite state after an exception has ended the step, since a handler may save a checkpoint."""
         self._signals.remove()
         if self.context is None or self.stop:
             return
@@ -530,7 +533,7 @@ class TrainingRun:
             self._stop_request = reason, incident
 
     def save_after_error(self, iteration: int) -> None:
-        """An exception that is no fault of a step ends the program, which must not lose what it has learned."""
+        """Write `last_good.pt` when an unrelated exception ends the program, if the run has had a good step."""
         tally = self.recorder.tally
         if tally.steps > tally.bad_steps and not self.stop:
             self._stopping.save_after_error(iteration)
@@ -541,7 +544,7 @@ class TrainingRun:
         self._bad_scores += not is_finite
 
     def finish(self, iteration: int, epoch: int) -> None:
-        """Training has reached its end. Give up if its validations cannot have chosen a model."""
+        """At the end of training, mark the run as stopped if its validations cannot have chosen a best model."""
         tally = self.recorder.tally
         reason = policy.at_end_of_training(tally.validations, tally.voided, self._finite_scores, self._bad_scores)
         if reason and not self.stop:
@@ -550,7 +553,7 @@ class TrainingRun:
             logger.warning(str(self.stop))
 
     def release(self) -> None:
-        """Let go of the networks and the snapshots, without the garbage collector. The next step meets them again."""
+        """Free the networks and snapshots without the garbage collector. The next step finds the networks again."""
         if self.context:
             self.context.close()
             self._snapshots.close()
