@@ -22,7 +22,7 @@ from monai_nanguard.state.step_start import Parts
 from monai_nanguard.torch_compat import parameters_of
 
 _LONGEST_GUESS = 32
-FIRST_STEPS = 16  # So long, a run in its first window is watched for calls of `zero_grad`.
+FIRST_STEPS = 16  # For this many steps, a run in its first window is watched for calls of `zero_grad`.
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,9 @@ class StepEnd:
     """How a step ended.
 
     Attributes:
-        reached: The optimizers that it called.
-        with_gradients: The others, as far as they hold gradients now.
-        ends_window: Whether it was the last of its window, if the framework says so.
+        reached: The optimizers that the step called.
+        with_gradients: The other optimizers that hold gradients now.
+        ends_window: Whether the step was the last of its window, if the framework says so.
     """
 
     is_bad: bool
@@ -46,11 +46,11 @@ class _Window:
     """The open accumulation window of one optimizer.
 
     Attributes:
-        position: The steps that it has had, good and bad.
+        position: The number of steps in the window so far, good and bad.
         lost: The position of its latest bad step, or 0.
-        goes_on: Whether the code, apart from any count of steps, shows that it went on after that step.
-        is_whole: Whether it did so after each of its bad steps, so that `position` counts one window alone.
-        is_told: Whether the framework said if it went on.
+        goes_on: Whether the loop's behaviour, apart from any count of steps, shows that the window outlasted that step.
+        is_whole: Whether `goes_on` was true after each bad step, so that `position` counts one window alone.
+        is_told: Whether the framework said if the bad step ended the window.
         zeroes_first: Whether the user clears the gradients at the start of a window.
         accumulates: Whether a step has ever left its gradients for a later one.
         reuses_gradients: Whether the user zeroes the gradients in place.
@@ -177,7 +177,7 @@ class Accumulation:
             self._watch_zero_grad(undo)
 
     def look(self) -> None:
-        """See whether the user has started a window afresh. The next backward pass would cover that up."""
+        """Restart each window whose gradients the user has cleared. The next backward pass would hide the clearing."""
         for window in self._all():
             if window.was_cleared():
                 self._restart(window)
@@ -189,7 +189,7 @@ class Accumulation:
                 window.watch_gradients()
 
     def close(self, optimizer: Optimizer) -> tuple[bool, bool]:
-        """At an optimizer's step: whether its window had several steps, and whether it has lost one."""
+        """End the optimizer's window. Returns whether the window had several steps, and whether it lost a step."""
         self._all()
         window = self._windows.get(optimizer)
         return (False, False) if window is None else (window.position > 0, window.close())

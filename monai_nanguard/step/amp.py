@@ -23,7 +23,7 @@ _FUSED_ATTRIBUTES = ("found_inf", "grad_scale")
 
 
 class ScalerHooks:
-    """Sees what the scalers do in one step. One that was not known yet is guarded from its first use."""
+    """Hooks the `GradScaler` calls of one step. An unknown scaler is guarded from its first use."""
 
     def __init__(self, start: StepStart, optimizers: OptimizerHooks, note_loss: Callable[[Any], None]) -> None:
         self._start, self._optimizers, self._note_loss = start, optimizers, note_loss
@@ -74,7 +74,7 @@ class ScalerHooks:
 
 
 class FusedScale:
-    """A scaler hands a fused optimizer the scaled gradients, with the scale and a flag for an overflow."""
+    """Reads the loss scale and the overflow flag that a scaler gives a fused optimizer with the scaled gradients."""
 
     def __init__(self, optimizer: Optimizer, probe: Probe) -> None:
         given = (getattr(optimizer, name, None) for name in _FUSED_ATTRIBUTES)
@@ -92,7 +92,7 @@ def queue_scales(parts: Parts, probe: Probe) -> list[Numbers]:
 
 
 def symptom_of_overflow(losses: Sequence[Tensor], scale: float | None) -> Symptom | None:
-    """Why an overflow is no routine. `scale` is the loss scale if the scaler has just lowered it."""
+    """Return a symptom if an overflow is not routine. `scale` is the loss scale if the scaler has just lowered it."""
     if non_finite(losses):
         return Symptom(Kind.LOSS)
     return Symptom(Kind.LOWEST_SCALE) if scale is not None and scale < 1 else None
@@ -115,7 +115,7 @@ class OverflowedGradients:
 
     @torch.no_grad()
     def hide(self, model: TrainingState, waiting: Sequence[Optimizer], also_waiting: bool) -> None:
-        """Zero them. Those of `waiting` optimizers the scaler has yet to see, so they are at most set aside."""
+        """Zero non-finite gradients. Those of `waiting` optimizers stay, or are set aside if `also_waiting`."""
         unseen = {id(parameter) for optimizer in waiting for parameter in parameters_of(optimizer)}
         parameters = {id(p.grad): p for p in model.with_gradients() if p.grad is not None and model.parts.optimizers}
         for gradient in non_finite([parameter.grad for parameter in parameters.values()]):  # type: ignore[misc]
@@ -127,7 +127,7 @@ class OverflowedGradients:
                 self._hidden.append((parameter, gradient, zeros, torch_compat.version_of(zeros)))
 
     def give_back(self) -> None:
-        """Put back what was set aside, unless the user has cleared the gradients since."""
+        """Put back the gradients that `hide` set aside, unless the user has cleared the gradients since."""
         while self._hidden:
             parameter, gradient, zeros, version = self._hidden.pop()
             if parameter.grad is zeros and torch_compat.version_of(zeros) == version:

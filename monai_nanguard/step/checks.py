@@ -79,7 +79,7 @@ class BatchCheck:
         return Screen(True, instead_of_raising) if is_bad else nullcontext()
 
     def _is_compiled(self) -> bool:
-        """A mode would make compiled code compile twice."""
+        """Whether any network is compiled. A `TorchFunctionMode` would make compiled code compile twice."""
         return any(torch_compat.is_compiled(module) for network in self._parts.networks for module in network.modules())
 
 
@@ -96,7 +96,7 @@ class Gradients:
         return self._norms.norm() / self._scale
 
     def live(self) -> tuple[int, list[Tensor]]:
-        """How many trained parameters have a gradient, and those in which it is not 0."""
+        """Return how many trained parameters have a gradient, and the parameters whose gradient is not 0."""
         if all(self._norms.values):
             return len(self._parameters), self._parameters
         trained = [(p, norm) for p, norm in zip(self._parameters, self._norms.values, strict=True) if p.requires_grad]
@@ -211,7 +211,7 @@ class OutputCheck:
 
 
 def _kinds(leaf: Any, total: Numbers | None) -> str | None:
-    """What a leaf held when its sum was taken. It may have been overwritten or freed since."""
+    """Name the non-finite values that a leaf held when summed, or `None`. The leaf may have changed since."""
     if total is None:
         return non_finite_kinds(leaf if isinstance(leaf, float) else np.asarray(leaf))
     if not total.suspects():
@@ -244,7 +244,7 @@ class StateCheck:
         return self.weight_norms.norm() if self._weights else None
 
     def variance_norms(self) -> dict[str, float]:
-        """Where the norm of a finite variance overflows, its largest value stands for it."""
+        """Return each running variance's norm by name, or its largest value if the norm overflows."""
         norms = zip(self._buffers, self.buffer_norms.values, strict=True)
         return {
             self._model.name_of_slot(slot): norm if norm < math.inf else float(self._variances[slot].max())
@@ -262,7 +262,7 @@ class StateCheck:
         return [slot for slot in suspects if not self._model.allows(slot) and non_finite_kinds(self._buffers[slot])]
 
     def symptoms(self, start: StepStart | None = None) -> list[Symptom]:
-        """Those of the buffers and the weights. A buffer that was built since `start` with Inf is a mask."""
+        """Return the symptoms of the buffers and weights. A buffer built since `start` with Inf counts as a mask."""
         model, names = self._model, []
         for slot in self.bad_buffers():
             buffer = self._buffers[slot]

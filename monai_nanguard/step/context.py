@@ -33,7 +33,7 @@ class StepContext:
     """What lasts from one `Step` to the next, for as long as a run works with the same networks.
 
     Args:
-        search: Finds what the step works with.
+        search: Finds the networks, optimizers and scalers that the step uses.
 
     Attributes:
         start: The state in which the current step began.
@@ -73,7 +73,7 @@ class StepContext:
             self.ranks = Ranks(parts.wrappers[0].process_group, parts.devices)
 
     def adopt(self, optimizer: Optimizer, busy: Sequence[Optimizer]) -> bool:
-        """Guard an unknown optimizer, if it trains a guarded network or is the one that the step's code now names."""
+        """Guard a new optimizer that trains a guarded network or that a new search finds. Returns whether guarded."""
         if optimizer in self.model.parts.optimizers:
             return True
         if not self.model.is_stepped_by(optimizer):
@@ -87,7 +87,7 @@ class StepContext:
         return True
 
     def rewind_buffers(self, waiting_steps: int, keep_scale: bool = False) -> None:
-        """Go back to the start of this step, or of the `waiting_steps` before it whose gradients are lost with it."""
+        """Restore buffers and loss scales from the step's start, or from the window's start if `waiting_steps`."""
         (self.window_start if waiting_steps else self.start).restore(scalers=not keep_scale)
 
     @torch.no_grad()
@@ -104,7 +104,7 @@ class StepContext:
     def describe_fault(
         self, symptoms: Sequence[Symptom], traits: Traits, updates: Sequence[Update], **more: Any
     ) -> Fault:
-        """The facts of a step with a fault, once a bad one has been undone."""
+        """Collect the facts of a bad or repaired step. Call this after a bad step has been undone."""
         model, batches = self.model, self.batches
         check = checks.check_now(model)
         bad_weights, moments, has_nan_rate = check.bad_weights(), tuple(check.bad_moments()), checks.has_nan_rate(model)
@@ -131,14 +131,14 @@ class StepContext:
         )
 
     def result_without_device(self, batch: Any, iteration: int, epoch: int, error: str) -> StepResult:
-        """What the host alone knows of a step in which the device was lost."""
+        """Return the result of a step in which the device was lost, from data on the host alone."""
         on_host = map_leaves(batch, lambda _, leaf: leaf if getattr(leaf, "is_cpu", True) else None)
         traits = replace(self.batches.measure(on_host), batch=Batch(batch, self.options.name_key))
         fault = Fault((Symptom(Kind.EXCEPTION, detail=error),), traits, self.batches.bad_fields(traits))
         return StepResult(iteration, epoch, batch, self.start, is_bad=True, fault=fault)
 
     def restore_bad_buffers(self) -> None:
-        """Leaves the gradients alone: a scaler may have yet to see their overflow."""
+        """Restore all buffers if any is not finite. Gradients stay, since a scaler may have yet to see an overflow."""
         if non_finite(self.model.checked_buffers().values()):
             self.start.restore(scalers=False)
 
@@ -149,7 +149,7 @@ class StepContext:
         self.start.restore_buffers(slot for slot, buffer in buffers.items() if id(buffer) in bad)
 
     def restore_after_error(self) -> None:
-        """Before an exception that is not the guard's passes through handlers that may save a checkpoint."""
+        """Clean up non-finite buffers and gradients after an exception, since its handlers may save a checkpoint."""
         if non_finite(self.model.checked_buffers().values()):
             self.start.restore()
         if self.model.is_training and non_finite(gradients_of(self.model.weights)):

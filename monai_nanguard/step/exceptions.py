@@ -33,7 +33,7 @@ def in_short(error: BaseException) -> str:
 
 
 def must_propagate(error: BaseException) -> bool:
-    """Whether it shows a mistake in the code, a lack of memory or a guard's stop, whatever the batch holds."""
+    """Whether an exception shows a mistake in the code, a lack of memory or a guard's stop, and must not be caught."""
     return any(
         isinstance(link, _NEVER_CAUGHT)
         or (isinstance(link, NanGuardError) and not isinstance(link, BadVolumeError))
@@ -61,14 +61,14 @@ def reports_non_finite(error: BaseException) -> bool:
 
 
 def _cross_entropy_of_nan(error: BaseException) -> bool:
-    """`binary_cross_entropy` refuses a NaN in the same words as a value out of range, which is a real bug."""
+    """Whether `binary_cross_entropy` raised on NaN or Inf. Its message is the same for a finite value out of range."""
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     calls = (frame.f_locals for frame in frames if frame.f_code is torch.nn.functional.binary_cross_entropy.__code__)
     return any(non_finite_kinds(call[name]) for call in calls for name in ("input", "target"))
 
 
 def release_frames(error: BaseException) -> None:
-    """A traceback holds the step's activations, and a full GPU never starts Python's collector."""
+    """Clear an exception's tracebacks, which hold the step's activations. A full GPU starts no garbage collection."""
     for link in causes(error):
         traceback.clear_frames(link.__traceback__)
         link.__traceback__ = link.__context__ = None

@@ -51,8 +51,8 @@ class Fault:
         reports_overflow: Whether only the output is bad, after a routine overflow of the scaler under a finite loss.
         passed_over: Whether the program left out the update by itself.
         repeats_batch: Whether the step before was bad too, and worked on the same batch of the loader.
-        learning_rates: Those of all parameter groups.
-        loss_scale: The lowest of the scalers', with the step undone.
+        learning_rates: The learning rates of all parameter groups.
+        loss_scale: The lowest loss scale of the scalers, with the step undone.
     """
 
     symptoms: tuple[Symptom, ...]

@@ -27,7 +27,7 @@ class OptimizerHooks:
     Args:
         adopt: Gets an unknown optimizer that is about to step, and says whether it is guarded from now on.
         lr_factor: What the learning rates are multiplied by while an optimizer steps.
-        lr_cap: What an optimizer's highest rate is then held to. Its other groups keep their ratios to that one.
+        lr_cap: The upper limit of an optimizer's highest rate. The ratios between its groups' rates stay the same.
 
     Attributes:
         updates: What became of each call of `optimizer.step`.
@@ -66,13 +66,13 @@ class OptimizerHooks:
         self._undo.append(optimizer.register_step_post_hook(self._after).remove)
 
     def meet(self, optimizer: Any, *arguments: Any) -> None:
-        """A run may replace its optimizer, as when it unfreezes an encoder."""
+        """Hook a new optimizer if `adopt` accepts it. A run may replace its optimizer, as to unfreeze an encoder."""
         is_new = not self._depth and optimizer not in self._hooked and hookable(optimizer) is optimizer
         if is_new and self._adopt(optimizer):
             self._hook(optimizer)
 
     def refused_by_scaler(self, optimizer: Any) -> None:
-        """On overflow a scaler never calls an unfused optimizer, and so no hook runs."""
+        """Judge an update that a scaler skipped on overflow, in which case the optimizer's own hooks do not run."""
         for hooked in self._hooked:
             if hooked.param_groups is optimizer.param_groups:
                 self.updates.append(self._judge(hooked, None, True))
@@ -107,6 +107,7 @@ class OptimizerHooks:
             self._after_update.close()
 
     def _decide(self, optimizer: Optimizer, loss: Any) -> None:
+        """Judge an update. To block the update, set the gradients to `None` until `optimizer.step` returns."""
         update = self._judge(optimizer, loss, False)
         self.updates[self._position :] = [update]
         if update.outcome in (Outcome.VETOED, Outcome.DROPPED):  # On overflow a fused optimizer skips by itself.
@@ -119,7 +120,7 @@ class OptimizerHooks:
                 self._after_update.enter_context(self._disguise).enter_context(_without_parameters(optimizer))
 
     def _scale_learning_rates(self, optimizer: Optimizer) -> None:
-        """Schedulers overwrite `lr` or compound it, so the factor is only there while the optimizer runs."""
+        """Apply `lr_factor` and `lr_cap` only while the optimizer runs, since schedulers overwrite or compound `lr`."""
         factor = self._lr_factor
         if self._lr_cap is not None:
             rates = (float(group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None)
@@ -135,7 +136,7 @@ class OptimizerHooks:
 
 
 class _NoParameters(list[Tensor]):
-    """Empty, except to code that asks for one parameter by its place, as for its device."""
+    """A parameter list that looks empty, but still gives a parameter by index, as for reading the device."""
 
     def __init__(self, parameters: list[Tensor]) -> None:
         self._parameters = parameters
@@ -146,7 +147,7 @@ class _NoParameters(list[Tensor]):
 
 @contextmanager
 def _without_parameters(optimizer: Optimizer) -> Iterator[None]:
-    """An optimizer of another library may fail on a missing gradient, take it for 0, or count the step all the same."""
+    """Hide an optimizer's parameters. Other libraries may fail on a missing gradient, read 0, or count the step."""
     saved = [(table, dict(table)) for table in (vars(optimizer), *optimizer.param_groups)]
     try:
         for group in optimizer.param_groups:
@@ -158,7 +159,7 @@ def _without_parameters(optimizer: Optimizer) -> Iterator[None]:
 
 
 def _remember(optimizer: LBFGS) -> Callable[[], None]:
-    """L-BFGS moves the weights between calls of its closure, so a veto comes too late and they must be put back."""
+    """Return a function that restores the weights and state of L-BFGS, which moves the weights before a veto."""
     parameters = parameters_of(optimizer)
     weights = [parameter.detach().clone() for parameter in parameters]
     state = {

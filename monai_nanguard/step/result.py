@@ -64,8 +64,8 @@ class StepResult:
         measures: The loss and the norms.
         traits: What sets the batch apart, if it was measured.
         fault: The details, if the step was not finite or was repaired on any rank.
-        is_spike: Whether it was undone for a spike alone. This and the next are the same on every rank.
-        has_pending_fault: Whether some rank has a finite fault that waits for an answer.
+        is_spike: Whether the step was undone for a spike alone. This is the same on every rank.
+        has_pending_fault: Whether any rank has a `FiniteFault` that the run has yet to act on.
     """
 
     iteration: int

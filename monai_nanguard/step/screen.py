@@ -22,7 +22,7 @@ _NO_INDEX = 2**31 - 1
 
 
 class Screen(TorchFunctionMode):
-    """Changes no result. It notes whether the step calls a kernel that asserts, and `refuses` to give one a NaN.
+    """Notes whether a step calls a GPU kernel that asserts on NaN and, if `refuses` is set, keeps NaN from the kernel.
 
     Args:
         instead_of_raising: Is told the kernel's name, and the kernel then gets valid values. This is for a loop with

@@ -1,4 +1,4 @@
-"""One step: it is judged at each optimizer and at its end, and undone if it is bad."""
+"""Checks one step before each optimizer update and at its end, and undoes a bad step."""
 
 from __future__ import annotations
 
@@ -40,10 +40,10 @@ class StepInfo:
     Attributes:
         peek: Returns the outputs that exist so far, where a framework shows them before the step ends.
         ends_window: Says after the step whether it ended an accumulation window, where the framework knows.
-        has_output: False if the step returns nothing. What it gives to `backward` is then checked as its loss.
+        has_output: False if the step returns nothing. The tensor given to `backward` is then checked as the loss.
         has_handlers: Whether a framework's handlers look at the gradients between steps.
         is_unedited: Whether the loop does not know of the guard, so that its lines go on after a bad step.
-        continues: Whether it is a further part of the last step, with another optimizer.
+        continues: Whether the step continues the last step's iteration, with another optimizer.
         pass_length: Gives the steps in one pass over the training data, or `None` if there is no loader.
         on_veto: Is called when an update has been held back.
         repeats_batch: Whether the last step was bad, and worked on the same batch of the loader.
@@ -84,7 +84,7 @@ class StepRequests:
 
 
 class _RaisedElsewhere(BaseException):
-    """Ends the step on a rank that met no fault, because another has left it. No `except Exception` may swallow it."""
+    """Ends the step on this rank because another rank raised. `except Exception` must not catch this signal."""
 
 
 class Step:
@@ -127,7 +127,7 @@ class Step:
 
     @contextmanager
     def watching(self) -> Iterator[Step]:
-        """Wrap the step's code in this. An exception passes through, unless it is the sign of a bad step."""
+        """Guard the code inside, then set `result`. An exception passes through, unless it shows a bad step."""
         versions = batch_versions(self.info.batch)
         try:
             with undoing() as undo:
@@ -168,7 +168,7 @@ class Step:
         context.start.save(for_replay=self._options.explain)
 
     def release(self) -> None:
-        """The hooks refer back to this object, which would keep the networks and the losses on their device."""
+        """Drop the hooks and losses, whose reference cycle would keep the networks and losses on their device."""
         for name in ("_hooks", "_scalers", "losses"):
             vars(self).pop(name, None)
         self.info = replace(self.info, on_veto=StepInfo.on_veto) if not self.info.has_output else self.info
@@ -186,7 +186,7 @@ class Step:
         self._hooks.meet(optimizer)
 
     def blame_batch(self, batch: Any) -> None:
-        """Correct a bad step's result, where its batch could only be told afterwards."""
+        """Put `batch` into a bad step's result, for a loop whose batch is known only after the step."""
         if self.result.fault and batch is not self.result.batch:
             traits = self.context.batches.measure(batch)
             fault = replace(self.result.fault, traits=traits, bad_fields=self.context.batches.bad_fields(traits))
@@ -241,7 +241,7 @@ class Step:
         return self.context.accumulation.after_backward()
 
     def _withhold_bad_gradients(self) -> None:
-        """An update that is written by hand cannot be vetoed, so it gets gradients of zero."""
+        """Zero the gradients of a bad step that has no optimizer, since an update by hand cannot be vetoed."""
         gradients = Gradients(self._model.weights, self.probe)
         self._read()
         self._check_gradients(gradients)
@@ -288,6 +288,7 @@ class Step:
         return Update(optimizer, Outcome.REPAIRED if repaired else Outcome.UPDATED, norm)
 
     def _veto(self, optimizer: Optimizer) -> Update:
+        """Return a vetoed `Update`, for `OptimizerHooks` to block. Calls `on_veto` if the step has no output."""
         if not self.info.has_output:
             self._read()
             self.losses = [loss.clone() for loss in self.losses]  # `on_veto` may write to them.
@@ -416,7 +417,7 @@ class Step:
         )
 
     def _judge_state(self, check: checks.StateCheck) -> None:
-        """In a step that is finite otherwise, a buffer that holds no running statistics is no reason to undo it."""
+        """Note bad weights and buffers. A buffer without running statistics may be allowed or restored instead."""
         model, start = self._model, self.context.start
         symptoms = check.symptoms(start)
         slots = check.bad_buffers() if [symptom.kind for symptom in symptoms] == [Kind.BUFFERS] else []
@@ -481,7 +482,7 @@ class Step:
         return not symptom and was_skipped and bool(self.losses) and self._is_bad() and not self.is_vetoed
 
     def _reset_moments(self, own: dict[str, Tensor]) -> None:
-        """Every rank resets the same parameters, or their weights would drift apart."""
+        """Reset the optimizer state of parameters that are bad on any rank, so that the ranks' weights stay equal."""
         weights, bad = self._model.all_weights, set(map(id, own.values()))
         places = self.context.ranks.gather([index for index, weight in enumerate(weights) if id(weight) in bad])
         checks.reset_moments(self._model, [weights[index] for index in set().union(*places)])
@@ -489,6 +490,7 @@ class Step:
             self.symptoms.append(Symptom(Kind.OPTIMIZER_STATE, tuple(own)))
 
     def _undo(self, waiting_steps: int, keep_scale: bool) -> None:
+        """Restore the buffers and, unless `keep_scale`, the loss scales, and clear the gradients."""
         self.context.rewind_buffers(waiting_steps, keep_scale)
         self.context.clear_gradients(keep_tensors=self.info.is_unedited)
         ddp.reset_compression(self._model.parts.wrappers)
