@@ -21,8 +21,8 @@ class Batches:
     """The last batches that loaders gave to the loop. A loop may fetch ahead, or zip several loaders.
 
     Attributes:
-        current: The latest one, for as long as its iteration lasts.
-        source: The id of the iterator that gave it.
+        current: The latest batch, for as long as its iteration lasts.
+        source: The id of the iterator that gave the latest batch.
         count: How many batches have been fetched.
     """
 
@@ -42,7 +42,7 @@ class Batches:
     def add(self, batch: Any) -> None:
         self.current = shallow_copy(batch)
         self._fresh += 1
-        # Those since the last step, one from each loader, and at least the one before this.
+        # Keep the batches since the last step, one for each loader, and at least the previous batch.
         earlier = dict(self._recent[-max(min(self._fresh - 1, _MOST_LOADERS), 1) :])
         self._recent = [*earlier.items(), (self.source, self.current)]
         self.count += 1
@@ -55,7 +55,7 @@ class Batches:
         self._fresh = 0
 
     def behind(self, inputs: Sequence[Tensor]) -> Any:
-        """The batch from which a bad step's `inputs` came. Where there is none, they are the batch."""
+        """Return the batch from which a bad step's `inputs` came, or the inputs themselves if no batch is found."""
         newest_first = [batch for _, batch in reversed(self._recent)]
         fresh = newest_first[: self._fresh] if self.current is not None else []
         used = [

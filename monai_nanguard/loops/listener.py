@@ -1,4 +1,4 @@
-"""The hooks through which a `StepFinder` hears of a program's calls. None is on a module, so none is pickled."""
+"""The hooks that report a program's calls to a `StepFinder`. No hook is on a module, so no hook is pickled."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ _ENDLESS = {
 
 
 class LoopListener:
-    """Tells a loop of the calls of modules, `backward`, optimizers and scalers."""
+    """Reports the calls of modules, `backward`, optimizers and scalers to a `StepFinder`, which is named `loop`."""
 
     def __init__(self, loop: StepFinder) -> None:
         self.loop = loop
@@ -57,7 +57,7 @@ class LoopListener:
         self.loop.networks.registry.listen(undo)
 
     def watch_zero_grad(self, undo: list[Undo]) -> None:
-        """A block may clear the gradients before its backward pass, which shows where accumulation windows start."""
+        """Hook `zero_grad` in the first steps. A call before the backward pass shows where a window starts."""
         latest = self.loop.latest
         if latest is None or latest.iteration < FIRST_STEPS:
             for kind in (Optimizer, nn.Module):
@@ -69,7 +69,7 @@ class LoopListener:
         zero_grad(*args, **kwargs)
 
     def safely(self, work: Callable[..., Any], *args: Any) -> Any:
-        """Do some of the guard's own work, unseen by its hooks."""
+        """Call `work(*args)` while the listener ignores all calls, so that the guard does not record its own work."""
         self.loop.depth += 1
         try:
             return work(*args)
@@ -153,7 +153,7 @@ class LoopListener:
 
     @torch_compat.never_compiled
     def _note_scaler_step(self, scaler: Any, optimizer: Any) -> None:
-        """On overflow the optimizer's own hooks never run."""
+        """Report the optimizer at `scaler.step`, since on overflow the optimizer's own hooks never run."""
         if scaler.is_enabled() and self._hears() and (inner := hookable(optimizer)):
             self._before_optimizer(inner, (), {})
             if self.loop.step:
@@ -169,7 +169,7 @@ class LoopListener:
 
 
 class ProgramListener(LoopListener):
-    """Also hears of batches and of the ends of updates, and watches the networks outside training."""
+    """The listener of an unedited program. Also reports batches and finished updates, and checks predictions."""
 
     def __init__(self, guard: GuardState, at_exit: Callable[[], None]) -> None:
         super().__init__(StepFinder(guard, is_unedited=True))
@@ -204,7 +204,7 @@ class ProgramListener(LoopListener):
         return bool(self._undo) and super()._hears()
 
     def safely(self, work: Callable[..., Any], *args: Any) -> Any:
-        """The script did not ask for the guard, so the guard's own trouble must not end it."""
+        """Call `work(*args)`. An error in the guard itself logs a warning and ends the guarding, not the script."""
         try:
             return super().safely(work, *args) if self._undo else None
         except TrainingStopped:
@@ -243,7 +243,7 @@ class ProgramListener(LoopListener):
             recorder.record(alert, self._guard.log)
 
     def _end_step(self, source: Any = None) -> None:
-        """A frozen network's output in a training step is that step's business, and no prediction."""
+        """End the open step and record alerts on predictions. Outputs within a training step are no predictions."""
         step = self.loop.step
         is_training = step is not None and not step.deferred_recording and (step.did_backward or step.is_training)
         try:
@@ -255,7 +255,7 @@ class ProgramListener(LoopListener):
 
     @torch_compat.never_compiled
     def _fetch(self, fetch: Callable[..., Any], *args: Any) -> Any:
-        """`args[0]` is the iterator or the loader that gives the batch."""
+        """End the open step, then fetch and note the next batch. `args[0]` is the iterator or the loader."""
         if not self._hears() or (self.loop.step and self.loop.step.watch.is_in_optimizer):
             return fetch(*args)
         self.safely(self._end_step, args[0])
@@ -271,7 +271,7 @@ class ProgramListener(LoopListener):
         return batch
 
     def _fetch_from_endless(self, fetch: Callable[..., Any], *args: Any) -> Any:
-        """Such a loader never says that its last batch is over, and a later prediction must not get its names."""
+        """Fetch from an endless loader. The batch names only one prediction, since no end of the pass clears it."""
         batch = self._fetch(fetch, *args)
         self._is_batch_for_one_call = True
         return batch
@@ -299,13 +299,14 @@ class ProgramListener(LoopListener):
 
     @torch_compat.never_compiled
     def _after_update(self) -> None:
+        """End the open step once an optimizer's update, or the scaler's, is over."""
         step = self.loop.step
         if step and self._hears() and step.watch.updates and not step.watch.is_in_optimizer:
             self.safely(self._end_step)
             self.safely(self.loop.begin_if_hidden)
 
     def close(self, error: BaseException | None) -> None:
-        """`error` is the exception that ends the program or the block, if one does."""
+        """End the open step and remove all hooks. `error` is the exception that ends the program or block, if any."""
         loop, traceback = self.loop, error.__traceback__ if error else None
         try:
             if os.getpid() == self._process and self._undo:

@@ -36,14 +36,14 @@ class Losses:
                     self.values.append(tensor.detach())
 
     def add_root(self, loss: Any) -> None:
-        """Before the backward pass, which frees the number by which the loop has divided its loss."""
+        """Note the loss given to `backward` and its divisor. Call this before the backward pass frees the divisor."""
         self.add(loss)
         for tensor in tensors_in(loss):
             for place in (place for place, known in enumerate(self._tensors) if known() is tensor):
                 self._nodes.append((place, tensor.grad_fn, torch_compat.divisor_of(tensor.grad_fn)))
 
     def replace(self, good: list[Tensor]) -> None:
-        """Write the losses of a good step into these, by their place. Where there are none, write 0."""
+        """Overwrite this step's losses in place with the `good` losses, by position, or with 0 if `good` is empty."""
         with torch.no_grad(), torch_compat.without_subclasses():
             # A loss module of the good step may be missing here, so the places count from the last loss.
             offset = len(good) - len(self.values)
@@ -65,7 +65,7 @@ def _nodes_before(root: Any) -> list[Any]:
 
 
 def _scalars_of_callers() -> Iterator[Tensor]:
-    """The loop may read a tensor that no hook has seen, as after `(loss / 4).backward()`."""
+    """Yield the callers' one-element tensors, since no hook sees `loss` in `(loss / 4).backward()`."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("monai_nanguard", "torch"):

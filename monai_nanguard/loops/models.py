@@ -22,15 +22,15 @@ _ANCHOR = "_guarded_run"
 
 
 class Model:
-    """The run of one model. Its optimizer keeps it alive, so that it goes when the program drops the model.
+    """One model's `TrainingRun` and progress. The optimizer keeps this object alive until the program drops the model.
 
     Attributes:
-        stepped: The optimizers that the current iteration has called. It goes on if another one is called next.
+        stepped: The optimizers that the current iteration has called. A call of another optimizer continues it.
         hides_forward: Whether its forward pass is inside compiled code, so that a step must begin before it.
         has_trained: Whether a step has reached its optimizer.
         was_reloaded: Whether the program has written to its weights since the last update.
         batches: How many of a loader's batches it has trained on.
-        last_batch: The number of the latest of them.
+        last_batch: The number of the latest batch that the model has trained on.
         good_losses: The losses of its last good step, for each part of an iteration.
         began_at: The registry's clock when it was made.
         stepped_at: That clock at the start of its latest step. It is infinite before the first.
@@ -51,7 +51,7 @@ class Model:
         weakref.finalize(self, self.run.recorder.close)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """An optimizer that pickles all its attributes gets an empty tuple."""
+        """Pickle as an empty tuple, since an optimizer may pickle all its attributes, including this object."""
         return tuple, ()
 
     def release(self) -> None:
@@ -61,7 +61,7 @@ class Model:
         self.stepped, self._weights, self.late_optimizer = [], [], None
 
     def note_weights(self) -> None:
-        """Once the model trains, one weight is enough to show that all have been moved or loaded."""
+        """Note the weights' device, dtype and version, to detect a move or load. Once trained, one weight is enough."""
         weights = self.run.context.model.all_weights if self.run.context else []
         weights = weights[-1:] if self.has_trained else weights
         self._weights = [(w, (w.device, w.dtype), torch_compat.version_of(w)) for w in weights]
@@ -73,7 +73,7 @@ class Model:
         return any(torch_compat.version_of(weight) != version for weight, _, version in self._weights)
 
     def needs_new_start(self) -> bool:
-        """A script may try its network out and only then load or move it. No rollback may go back behind that."""
+        """Whether the weights were moved, or loaded before any training. No rollback may undo such a change."""
         return self._was_moved() or (not self.has_trained and self._was_written())
 
     def catch_up(self) -> None:
@@ -85,7 +85,7 @@ class Model:
 
 
 class Models:
-    """Holds no model alive that has an optimizer.
+    """The models of one program. A model that has an optimizer is held only by weak references.
 
     Attributes:
         without_optimizer: The newest model until it meets its optimizer. New networks join it.
@@ -112,7 +112,7 @@ class Models:
         return model if isinstance(model, Model) and model in self._all else None
 
     def new(self) -> Model:
-        """A model that the program has dropped must leave the device before the next one trains."""
+        """Make a new `Model`. Earlier models are released first, so that a dropped network can leave the device."""
         for alone in [model for model in self._active if model.run.context is None or model.run.is_alone]:
             alone.release()
             self._active.remove(alone)
@@ -124,7 +124,7 @@ class Models:
         return model
 
     def turn_to(self, model: Model) -> None:
-        """The guard's counters are those of the model that trains, unless the program has just loaded some."""
+        """Make `model` the latest, and give the guard its counters unless the program has just loaded counters."""
         self._active.add(model)
         if self.latest is not model:
             self._latest = weakref.ref(model)
@@ -140,7 +140,7 @@ class Models:
             self.without_optimizer = None
 
     def drop(self, model: Model, is_done: bool = False) -> None:
-        """The next step of its networks starts a new run. If it `is_done`, they then count as another model."""
+        """Close a model's run, so that its next step starts a new run. With `is_done`, its identity is dropped too."""
         if is_done and model.run.context:
             forget_identity(model.run.context.model)
         for optimizer in model.run.context.model.parts.optimizers if model.run.context else ():

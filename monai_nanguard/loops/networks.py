@@ -23,7 +23,7 @@ class Network:
     Attributes:
         root: The outermost module that holds it.
         is_trained: Whether an optimizer, or the loop by hand, updates some of its weights.
-        was_searched: Whether both have been looked up. That waits until it is called with gradients.
+        was_searched: Whether `root` and `is_trained` were looked up, which waits for a call with gradients.
     """
 
     root: weakref.ref[nn.Module]
@@ -33,14 +33,14 @@ class Network:
 
 
 class Networks:
-    """Holds no module and no optimizer alive."""
+    """Finds and caches the `Network` of each module. Keeps no module and no optimizer alive."""
 
     def __init__(self) -> None:
         self.registry = Registry()
         self._known: weakref.WeakKeyDictionary[nn.Module, Network | None] = weakref.WeakKeyDictionary()
 
     def of(self, module: nn.Module) -> Network | None:
-        """`None` for a module that holds no state, as most losses do."""
+        """Return a module's `Network`, or `None` for a module without weights or buffers, such as most losses."""
         if type(module).__hash__ is None:
             return None
         if module not in self._known:
@@ -99,11 +99,11 @@ class Networks:
         return networks
 
     def optimizers_of(self, network: nn.Module) -> list[Optimizer]:
-        """Of two that share a weight only the newer is given. If it is the wrong one, the other takes over later."""
+        """Return a network's optimizers. If two share a weight, the newer is given; the older can take over later."""
         return self.registry.optimizers_of(network.parameters())
 
     def behind(self, loss: Any) -> tuple[Optimizer | None, list[Tensor]]:
-        """The optimizer that will use the gradients of a loss. If there is none, the tensors that get them."""
+        """Return the optimizer that will use a loss's gradients. If there is none, list the loss's leaf tensors too."""
         weights: list[Tensor] = []
         self.registry.meet_weights(())
         for weight in _leaves_of(loss):
@@ -114,7 +114,7 @@ class Networks:
         return next(iter(self.registry.optimizers_of(weights)), None), weights
 
     def ends_window(self, optimizers: list[Optimizer]) -> bool | None:
-        """Whether the latest step ended their accumulation window, if Accelerate knows."""
+        """Whether the latest step ended the optimizers' accumulation window, or `None` unless Accelerate knows."""
         states = map(self.registry.accelerate_state, optimizers)
         return next((bool(state.sync_gradients) for state in states if state and state.num_steps > 1), None)
 

@@ -28,7 +28,7 @@ _PLUMBING = ("torch", "monai_nanguard", "contextlib", "monai.data.meta_tensor")
 
 
 class _Made(float):
-    """Stands for a tensor that an earlier call returned. A float, so that it is a leaf of its nest."""
+    """The number of a tensor that an earlier call returned. It is a float, so that containers treat it as a leaf."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Recording:
     def note_call(
         self, function: Callable[..., Any], args: Any, kwargs: Any, draws: bool = True
     ) -> _RecordedCall | None:
-        """Before a call. Give the result to `note_result`, with what the call returned."""
+        """Record a call before it runs. Afterwards, pass the returned record and the call's output to `note_result`."""
         if self.is_full:
             return None
         self.module_calls += isinstance(function, nn.Module)
@@ -123,7 +123,7 @@ class Recording:
         return list(found.values())
 
     def again(self, batch: Any) -> ReplayableStep | NoReplay:
-        """Something to run again. `batch` is the step's, whose tensors a replay may replace."""
+        """Return a replay of the recorded calls, or `NoReplay`. A replay may replace the tensors of `batch`."""
         if not self._calls:
             return NoReplay.NOT_RECORDED
         has_gaps = any(given.is_derived for call in self._calls for given in call.given.values())
@@ -166,7 +166,7 @@ class Recording:
 
 
 def _places_of(tensor: Tensor, fields: list[tuple[Path, Any]]) -> list[Path]:
-    """Where the batch has this tensor, or each of the samples that the loop stacked into it. Empty if nowhere."""
+    """Return the batch's paths to `tensor`, or to the samples that were stacked into `tensor`, or else `[]`."""
     for parts in ([tensor], tensor if tensor.ndim > 1 and len(tensor) <= len(fields) else ()):
         found = [next((path for path, leaf in fields if is_copy(part, leaf)), None) for part in parts]
         if found and None not in found:

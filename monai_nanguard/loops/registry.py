@@ -26,9 +26,9 @@ _ById = WeakValueDictionary[int, Any]
 
 
 class Registry:
-    """Hears of each module and optimizer as it is made or copied, and keeps none alive.
+    """Indexes each module and optimizer when it is made or copied, and keeps none of them alive.
 
-    The heap is searched only for an object that was made unheard: before the guard, or on another thread.
+    The heap is searched only for an object that the hooks missed: one made before the guard, or on another thread.
 
     Attributes:
         clock: How many modules and optimizers have been made. It tells what was made before what.
@@ -64,7 +64,7 @@ class Registry:
             self._made_at[value], self._unindexed[id(value)] = self.clock if is_new else 0, value
 
     def made_at(self, value: nn.Module | Optimizer) -> int:
-        """The clock when it was made, or 0 if that was not heard."""
+        """Return the clock at which `value` was made, or 0 if the hooks did not see `value` being made."""
         return self._made_at.get(value, 0)
 
     def meet(self, value: nn.Module | Optimizer) -> None:
@@ -78,7 +78,7 @@ class Registry:
         self._index()
 
     def meet_weights(self, weights: Iterable[Tensor]) -> None:
-        """The same for questions about weights. A bare tensor belongs to no module, so it gets only one search."""
+        """Bring the index up to date for these weights. An unknown weight causes a heap search only if none has run."""
         self._index()
         if not self._has_searched and any(id(weight) not in self._module_of for weight in weights):
             self._search_heap()
@@ -111,7 +111,7 @@ class Registry:
                 newest[:] = [*(known for known in newest if known() not in (None, value)), ref(value)][-_NEWEST:]
 
     def outermost(self, module: nn.Module) -> list[nn.Module]:
-        """The modules that hold this one and are held by none, or else this one."""
+        """Return the outermost modules that contain `module`, or `[module]` if no module contains it."""
         parents = [p for p in self._parents.get(module, {}).values() if any(c is module for c in p.children())]
         return list(dict.fromkeys(top for parent in parents for top in self.outermost(parent))) or [module]
 

@@ -31,22 +31,22 @@ _SHORTEST_FOLD = 20  # Meta-learning reloads its weights and makes a new optimiz
 
 
 class _Cancelled(BaseException):
-    """Ends the watch over calls that turned out to be no training step."""
+    """Ends `Step.watching` for calls that turned out to be no training step."""
 
 
 class OpenStep:
-    """Watches from when it is made.
+    """A step that has begun and not yet ended. The constructor enters `Step.watching`, and `end` or `cancel` leaves it.
 
     Attributes:
-        began_at: The registry's clock when it began.
-        called: The networks that it has called.
+        began_at: The registry's clock when the step began.
+        called: The networks that the step has called.
         source: The id of the iterator that gave its batch, if one did.
-        calls_trained: Whether it has called a network that an optimizer trains.
-        is_training: Whether it has done so in training mode and with gradients.
+        calls_trained: Whether the step has called a network that an optimizer trains.
+        is_training: Whether the step has called such a network in training mode and with gradients.
         awaits_update: Whether a scaler has stepped, so that the step goes on until the scaler's update.
         error: What a network raised. The script may have caught it.
         deferred_recording: The step's calls, while the loop does other work and the step waits for the other ranks.
-        starts_fold: Whether it trains reloaded weights with a new optimizer.
+        starts_fold: Whether the step trains reloaded weights with a new optimizer.
     """
 
     def __init__(self, model: Model, known: StepInfo, models: Models, networks: Networks) -> None:
@@ -68,7 +68,7 @@ class OpenStep:
 
     @property
     def needs_all_ranks(self) -> bool:
-        """Whether its end is a collective, which must not happen where one rank goes on alone, as to validate."""
+        """Whether ending the step needs a collective, which a rank must not start alone, as when it validates."""
         return self.did_backward and self.watch.context.ranks.size > 1
 
     @property
@@ -77,7 +77,7 @@ class OpenStep:
         return not (self.did_backward or self.watch.updates) and self.model.needs_new_start()
 
     def is_of_another(self, model: Model | None) -> bool:
-        """Whether it began as another model's, with a frozen network that several may share. `None` is a new model."""
+        """Whether the step was given to a model other than `model` only for a frozen network. `None` is a new model."""
         is_settled = self.calls_trained or self.did_backward or self.model is model
         return not is_settled and bool(model or self.watch.context.model.parts.optimizers)
 
@@ -94,7 +94,7 @@ class OpenStep:
     def adopt(self, optimizer: Optimizer, is_temporary: Callable[[Optimizer], bool]) -> bool:
         """Guard an optimizer that is about to step. Returns False if it is left alone.
 
-        That is one which the iteration has made for bare tensors of its own, as for adversarial noise.
+        An optimizer is left alone if the user named others, or if it is temporary and has only bare tensors.
         """
         state, model = self.watch.context.model, self.model
         if optimizer in state.parts.optimizers:
@@ -118,7 +118,7 @@ class OpenStep:
         return True
 
     def end(self, error: BaseException | None, ends_program: bool) -> bool:
-        """Returns False if the exception is no sign of a bad step. Otherwise `watch` has its result."""
+        """End the step and set `watch.result`. Returns False, with no result, if `error` shows no bad step."""
         if not self.did_backward and self.last_loss is not None:
             self.watch.observe({"loss": self.last_loss})
         self.watch.ends_program = ends_program
@@ -137,11 +137,11 @@ class OpenStep:
             self.losses.replace(good)
 
     def _part(self) -> int:
-        """Its place among the steps of one iteration, as of a GAN's two optimizers."""
+        """Return the step's index within its iteration. A GAN's iteration has one step for each optimizer."""
         return len(self.model.stepped) if self.watch.info.continues else 0
 
     def keep_losses(self) -> None:
-        """Once it has ended."""
+        """After the step, keep a good step's losses, or hide the losses of a bad block that called no optimizer."""
         if self.watch.result.is_bad:
             if not (self.watch.info.is_unedited or self.watch.result.updates):  # The block is over.
                 self.hide_losses()
@@ -171,7 +171,7 @@ _MOST_PARTNERS = 8  # More optimizers than this on one batch are separate models
 
 
 class StepFinder:
-    """The steps of one program, or of one `StepGuard`'s blocks.
+    """Finds where steps begin and end in one program, or in the blocks of one `StepGuard`.
 
     A step begins with the first call of a network. In an unedited loop it ends after an optimizer's step, after the
     scaler's update if there is one, or else when the next batch is fetched.
@@ -207,6 +207,7 @@ class StepFinder:
         return any(arg is known() for known in self._bad_inputs for arg in args if arg is not None)
 
     def calls_network(self, module: nn.Module, network: Network, args: Any) -> None:
+        """Before a network's call, end the open step if it is over, and begin a step if the call is for training."""
         root, given, models = network.root(), self.guard.options.networks, self._models
         if root is None or (given and not any(root in n.modules() or n in root.modules() for n in given)):
             return
@@ -233,11 +234,11 @@ class StepFinder:
         step.is_training |= is_trained and is_training
 
     def _is_temporary(self, value: nn.Module | Optimizer) -> bool:
-        """Whether it was made in this iteration of the loop."""
+        """Whether a module or optimizer was made in this iteration of the loop."""
         return self.networks.registry.made_at(value) > self._iteration_began
 
     def _is_made_for_this_step(self, network: nn.Module) -> bool:
-        """A slice of a frozen network, or a loss with class weights, may be new in each step. None is kept."""
+        """Whether a module is new in this step and need not be kept, as a slice of a frozen network or a loss is."""
         if not (self.latest and self.latest.iteration and self._is_temporary(network)):
             return False
         return bool(self.step and self.step.calls_trained) or not any(w.requires_grad for w in network.parameters())
@@ -246,7 +247,7 @@ class StepFinder:
         return all(self.networks.registry.made_at(value) <= model.stepped_at for value in values)
 
     def _model_of(self, networks: list[nn.Module], optimizers: list[Optimizer], on_same_batch: bool) -> Model | None:
-        """The model that has one of these, or that they join as the second network of a GAN does. Else `None`."""
+        """Return the model that has these networks or optimizers, or that they join as in a GAN, or `None`."""
         known = [*map(self._models.of_optimizer, optimizers), *map(self._models.of, networks)]
         model, latest = next(filter(None, known), None), self.latest
         if model is None and on_same_batch and latest and latest.stepped and latest.run.context:
@@ -255,7 +256,7 @@ class StepFinder:
         return model
 
     def _model_without_optimizer(self, values: list[Any]) -> Model:
-        """A model that is updated by hand takes in no network that was made after its steps."""
+        """Return the model that has no optimizer yet, or a new model if any of `values` is newer than its last step."""
         model = self._models.without_optimizer
         return model if model and self._is_older(model, values) else self._models.new()
 
@@ -264,7 +265,7 @@ class StepFinder:
         self._iteration_began = registry.settled = registry.clock
 
     def _end_step_if_over(self, step: OpenStep, is_training: bool) -> bool:
-        """Without a loader, only a network's call shows that a step is over. False if the call is no step's."""
+        """End the open step if a network's call shows that it is over. Returns False if the call is part of no step."""
         if step.watch.is_in_optimizer or step.awaits_update:
             return True
         is_over = not step.has_loader and (step.did_backward or self.recording.is_full)
@@ -285,9 +286,9 @@ class StepFinder:
         self.recording = Recording()
 
     def calls_backward(self, root: Any, loss: Any) -> bool:
-        """Returns whether a step had to be begun, since no call of a trained network was seen.
+        """Note a backward pass. Returns whether a step had to begin here, since no trained network's call was seen.
 
-        `root` is what the backward pass starts from, and `loss` is what that was before a scaler multiplied it.
+        `root` is the tensor that the backward pass starts from, and `loss` is that tensor before loss scaling.
         """
         step = self.step
         if step is None or not (step.calls_trained or step.did_backward or step.watch.is_in_optimizer):
@@ -302,7 +303,7 @@ class StepFinder:
         return self.step is not step
 
     def _turn_to(self, optimizer: Optimizer | None, networks: list[nn.Module], on_same_batch: bool) -> None:
-        """Make the open step one of the model that has this optimizer, or else these networks."""
+        """Make sure that a step is open for the model that has `optimizer`, or else `networks`."""
         step, options, optimizers = self.step, self.guard.options, [optimizer] if optimizer else []
         if options.networks or options.optimizers or not (optimizer or networks):
             if step is None:
@@ -319,6 +320,7 @@ class StepFinder:
         self._begin(model or self._model_without_optimizer([*networks, *optimizers]), networks, (), optimizers)
 
     def calls_optimizer(self, optimizer: Optimizer, has_closure: bool) -> None:
+        """Before `optimizer.step`, begin a step if none was seen, and guard the optimizer."""
         latest, step = self.latest, self.step
         follows_another = latest and latest.stepped and optimizer not in latest.stepped and not has_closure
         if step is None and latest and follows_another and self._is_older(latest, [optimizer]):
@@ -340,7 +342,7 @@ class StepFinder:
             step.watch.must_veto |= model.run.action is not None
 
     def starts_iteration(self, source: Any) -> None:
-        """The loop is about to fetch a batch from `source`."""
+        """End the open step before a fetch from `source`. The end is deferred if other ranks may not take part."""
         step = self.step
         if step and step.needs_all_ranks and step.source != id(source):
             self._defer(step)
@@ -361,7 +363,7 @@ class StepFinder:
         self._trace_if_wanted()
 
     def begin_if_hidden(self) -> None:
-        """A compiled step function hides its calls of the network, so its step begins as early as it can."""
+        """Begin a step now if the forward pass may be inside compiled code, where network calls cannot be seen."""
         may_hide = not self.is_unedited and bool(self.guard.options.networks)
         if self.step is None and (self.latest.hides_forward if self.latest else may_hide):
             self.begin_unseen_step()
@@ -395,7 +397,7 @@ class StepFinder:
         return step
 
     def _with_place_in_pass(self, known: StepInfo, model: Model) -> StepInfo:
-        """A loop may make many updates on one batch, as on the patches of a volume."""
+        """Add `pass_length` and `repeats_batch` to `known`. A loop may make many steps on one batch, as on patches."""
         batches, is_new = self.batches, model.last_batch != self.batches.count
         steps_per_batch = (model.iteration + 1) / (model.batches + is_new)
         # A model that is fitted to one batch alone has no other to show that the fault is the batch's.
@@ -408,7 +410,7 @@ class StepFinder:
         step.cancel()
 
     def end_step(self, error: BaseException | None = None, ends_program: bool = False) -> bool:
-        """End the open step, with the exception that left it. Returns whether that was the sign of a bad step."""
+        """End the open step and act on its result. Returns whether the step's exception, if any, showed a bad step."""
         step = self.step
         if step is None:
             return False
@@ -437,6 +439,7 @@ class StepFinder:
             self.depth -= 1
 
     def _act(self, step: OpenStep, is_fatal: bool) -> None:
+        """Hand an ended step and its replay to the `TrainingRun`. Raises `TrainingStopped` to end the program."""
         model, watch, run = step.model, step.watch, step.model.run
         again: ReplayableStep | NoReplay = NoReplay.NOT_RECORDED
         recording = step.deferred_recording or self.recording
@@ -484,7 +487,7 @@ class StepFinder:
             self._arithmetic.start(self.latest, lambda: self.recording if self.is_listening else None)
 
     def on_fatal_error(self, error: BaseException) -> None:
-        """An exception ends the program."""
+        """Handle an exception that ends the program: record a bad step, or else try to save the model."""
         latest = self.latest
         if latest and self.step is None and self.has_lost_device():
             latest.run.recover(StepInfo(self.batches.current, latest.iteration + 1), error)
@@ -497,7 +500,7 @@ class StepFinder:
         return context is not None and device_is_lost(context.model.parts.devices)
 
     def leave_block(self) -> None:
-        """Keep no hook, batch or call beyond a block, however it ended."""
+        """Cancel any open step, and forget the batches and recorded calls, however the block ended."""
         if step := self.step:
             self._cancel()
             with suppress(RuntimeError):
