@@ -25,7 +25,7 @@ from monai_nanguard.tensors.fused import Numbers, Probe
 
 @dataclass
 class Memory:
-    """It holds no tensor and no file's name, so it can go into a checkpoint.
+    """What the monitor remembers of a run. It holds no tensor and no file name, so it can go into a checkpoint.
 
     Attributes:
         step: The latest step. It counts on when a resumed loop numbers its iterations from 1 again.
@@ -65,16 +65,16 @@ class Suspicion:
 
 
 class Meter:
-    """One training step.
+    """Measures one training step for spikes, collapses and stalls, and decides whether to skip a spike.
 
     Attributes:
         signals: What has been measured so far.
         suspicion: The step's spike, if it has one.
-        skips: Whether this rank wants the step undone for it.
+        skips: Whether this rank wants the step undone because of the spike.
         is_ruinous: Whether the spike is in the weights by now, so that only a rollback can undo it.
-        live_weights: The names of the weights that have a gradient other than 0, if hardly any has.
+        live_weights: The names of the weights whose gradient is not 0, if there are at most two such weights.
         weights_replaced: Whether code between the steps has put other weights in place.
-        ranges: Those of the batch, if it is measured.
+        ranges: The value ranges of the batch, if the batch is measured.
     """
 
     def __init__(self, monitor: FiniteFaultMonitor, step: int, batch: Any) -> None:
@@ -91,7 +91,7 @@ class Meter:
 
     @property
     def has_pending_fault(self) -> bool:
-        """Whether the ranks have something to talk about after this step."""
+        """Whether this rank has a `FiniteFault` to report to the other ranks after this step."""
         return self.is_ruinous or self._monitor.has_pending_fault
 
     @property
@@ -100,7 +100,7 @@ class Meter:
         return self._monitor.memory.detectors.stalls.needs_target
 
     def note_losses(self, losses: Sequence[Tensor], probe: Probe) -> None:
-        """What goes into `backward` is known before the update, and is surely a loss, unlike a step's output."""
+        """Queue the losses given to `backward`. Unlike a step's output, they are known before the update."""
         self._losses += [probe.total(loss) for loss in losses if loss.is_floating_point() and not loss.is_meta]
 
     def judge_gradients(self, optimizer: Optimizer, norm: float, tensors: int, live: Sequence[Tensor]) -> None:
@@ -180,13 +180,13 @@ class Meter:
         return sum(loss.values[0] for loss in self._losses) / len(self._losses) if self._losses else None
 
     def _name_of(self, optimizer: Any) -> str:
-        """By its place, which a fresh optimizer takes over from the one that it replaces."""
+        """Name an optimizer by its position, so that a new optimizer can get the name of the optimizer it replaces."""
         optimizers = self._model.parts.optimizers
         return f"optimizer {optimizers.index(optimizer) if optimizer in optimizers else 0}"
 
 
 def _on_host(rate: Any) -> float | None:
-    """A rate that is kept on the device would cost a read."""
+    """Return a finite learning rate as a float, or else `None`. A rate on the device is not read, to save time."""
     if rate is None or (isinstance(rate, Tensor) and not (rate.is_cpu and rate.numel() == 1)):
         return None
     value = float(rate.detach() if isinstance(rate, Tensor) else rate)
@@ -237,9 +237,9 @@ class FiniteFault:
 
     Attributes:
         calm: The last iteration after which the state was unharmed.
-        must_go_back: Whether it calls for a rollback. If not, it is an alert.
+        must_go_back: Whether the fault calls for a rollback. If not, the fault only causes an alert.
         lr: The learning rate that did the harm, if one did.
-        outlier: The samples that did it, if any did.
+        outlier: The samples that did the harm, if any did.
     """
 
     words: wording.Words
@@ -300,7 +300,7 @@ class FiniteFaultMonitor:
         return Meter(self, self.memory.step, batch)
 
     def skips(self, suspicion: Suspicion) -> bool:
-        """A large step is no fault in itself: a rare lesion, an outlying target or a second site gives one too."""
+        """Whether to skip a spike. Size alone is not enough: a rare lesion or a second site also gives a spike."""
         outlier = suspicion.outlier
         if outlier and (outlier.is_class_label or outlier.names & self._damaged):
             return self.acts
@@ -317,7 +317,7 @@ class FiniteFaultMonitor:
         return [FiniteFault(words, self._place_of(step), step.iteration - 1)]
 
     def note_damaged(self, outlier: Outlier | None) -> None:
-        """These samples have forced a rollback, so their next spike is skipped."""
+        """Remember the samples that have forced a rollback, so that their next spike is skipped."""
         if outlier and len(self._damaged) < _MOST_DAMAGED:
             self._damaged |= outlier.names
 
@@ -326,11 +326,11 @@ class FiniteFaultMonitor:
         return self._suspect[1] if self._suspect and 0 <= iteration - self._suspect[0] <= steps else None
 
     def heard(self, cause: str) -> None:
-        """Some rank has told of this, so the same fault is no news when this rank comes to see it."""
+        """Note that some rank has reported `cause`, so that this rank does not report the same fault again."""
         self._is_news(cause)
 
     def note(self) -> dict[str, Any]:
-        """What a snapshot keeps, since a blow-up would otherwise stay in the envelopes."""
+        """Return the state to store with a snapshot, so that a rollback also removes a blow-up from the detectors."""
         return {
             "detectors": self.memory.detectors.state_dict(),
             "lr": self._first_lr() if self.memory.lr is None else self.memory.lr,
@@ -347,7 +347,7 @@ class FiniteFaultMonitor:
         self._waiting, self._suspect, self._skips_in_a_row = None, None, 0
 
     def start_afresh(self) -> None:
-        """The program has loaded other weights, of which the run so far says nothing."""
+        """Reset the detectors, because the program has loaded other weights."""
         self.memory.detectors = Detectors()
         self.go_back(self.note())
 
@@ -396,14 +396,14 @@ class FiniteFaultMonitor:
             self._check_masks(step, signals.loss)
 
     def _is_worth_an_alert(self, suspicion: Suspicion) -> bool:
-        """Under "warn" nothing will be undone later, so a suspicion is all the help that there is."""
+        """Whether to alert: for a sure spike, or for any spike under "warn", where nothing will be undone later."""
         return suspicion.is_sure or not self.acts
 
     def _iteration(self, step: int) -> int:
         return step - (self._offset or 0)
 
     def _is_first_sight(self, suspicion: Suspicion) -> bool:
-        """Values that stand out in step after step, as those of a new site may, become the usual ones."""
+        """Whether the previous step had no outlier spike. Values that stand out in every step become the usual ones."""
         return self.memory.step > self._quiet.get("outliers", 0)
 
     def _length_of_epoch(self, step: StepFacts) -> int | None:
@@ -459,7 +459,7 @@ class FiniteFaultMonitor:
             )
 
     def _check_masks(self, step: StepFacts, loss: float) -> None:
-        """Where every mask holds 255, none stands out and nothing jumps."""
+        """Queue an alert if masks hold only 0 and 255. No spike shows this fault, since all masks are alike."""
         for target in step.traits.batch.with_role("target") if step.traits else ():
             if self.memory.outliers.usual(target.key) == (0, 255) and target.tensor.any():
                 self._has_checked_masks = True
