@@ -60,7 +60,7 @@ class _Candidate:
             self._queued = [probe.copy(_some_values(weights)) for weights in self._watched]
 
     def compare(self) -> None:
-        """Once the probe has been read."""
+        """Update `moves` from the values that `queue` asked for. Call this after the probe has been read."""
         last, self._last = self._last, [numbers.values for numbers in self._queued]
         if not last or last[0] == self._last[0] or any(value != value for value in self._last[0]):
             return
@@ -71,7 +71,7 @@ class _Candidate:
         self.moves = self.moves + 1 if is_toward and all(w.grad is None for w in self._watched[0]) else 0
 
     def pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each tensor with the source's. A wrapper's own buffers come first, so buffers are paired from the end."""
+        """Yield the copy's tensors with the source's. Buffers pair from the end, since a wrapper's own come first."""
         module = self.module() or nn.Module()
         yield from zip(module.parameters(), self.source.parameters(), strict=False) if self.moves else ()
         buffers = zip(reversed([*module.buffers()]), reversed([*self.source.buffers()]), strict=False)
@@ -93,7 +93,7 @@ class NetworkCopies:
 
     Args:
         nearby: Gives the modules of the program that may hold a copy of a network with these shapes.
-        also_restore: What the user has named. It is restored anyway.
+        also_restore: The objects that the user has named. They are restored anyway, so they are no candidates.
     """
 
     def __init__(

@@ -34,7 +34,7 @@ class DiscoveredObjects:
     """What a step function uses.
 
     Attributes:
-        generators: Random number generators of its own.
+        generators: The step function's own random number generators.
         counters: Objects that count steps in their attributes: Accelerate's, and wrappers of optimizers.
         unsupported: Objects of frameworks that cannot be guarded.
         names: The attribute and global names in its code, and in the code that it calls.
@@ -64,7 +64,7 @@ class DiscoveredObjects:
         return whole
 
     def look_beside(self, other: DiscoveredObjects) -> DiscoveredObjects:
-        """Take the networks that code outside the step uses, and does not train, as the nearby ones."""
+        """Set `nearby` to the networks in `other` that no optimizer of `other` trains, and return this object."""
         trained = {id(weight) for optimizer in other.optimizers for weight in parameters_of(optimizer)}
         idle = [weakref.ref(network) for network in other.networks if trained.isdisjoint(map(id, network.parameters()))]
         self.nearby = lambda shapes: [module for known in idle if (module := known()) is not None]
@@ -230,7 +230,7 @@ def values_used_by(function: FunctionType, with_globals: bool = True) -> list[An
 
 
 def _is_optimizer(value: Any) -> bool:
-    """A scheduler has `step` and `optimizer` too."""
+    """Whether `value` is an optimizer or an optimizer's wrapper. A scheduler has `step` too, but no `zero_grad`."""
     return isinstance(value, torch.optim.Optimizer) or hasattr(type(value), "zero_grad")
 
 

@@ -41,7 +41,7 @@ def rebuilt_with(nest: Any, change: Callable[[Any, Any], Any], beside: Any = Non
 
 
 def loaded(saved: Any, current: Any = None) -> Any:
-    """Never the copy itself, in which training would go on. Tensors stay where they are, as a CUDA graph needs."""
+    """Return a saved value, written into `current` if possible, as CUDA graphs need. The saved tensor is not shared."""
     if not isinstance(saved, _Saved):
         return saved
     values = saved.values
@@ -69,7 +69,7 @@ class Snapshot:
         trend: A copy of the run's recent losses and norms at that time.
         note: What the detectors of finite faults knew at that time.
         objects: The objects of `also_restore`, and then the copies that follow the networks.
-        saved_as: The file that it has been written to.
+        saved_as: The name of the file that the snapshot has been written to, if any.
     """
 
     def __init__(
@@ -97,7 +97,7 @@ class Snapshot:
         return list(self._saved["extras"])
 
     def is_whole(self) -> bool:
-        """False once weights are being trained that it does not have."""
+        """Whether the snapshot holds every weight that is being trained now."""
         return set(map(id, self._model.all_weights)) <= set(map(id, self._weights))
 
     def restore(self) -> None:

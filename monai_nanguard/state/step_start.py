@@ -128,7 +128,7 @@ class StepStart:
                     overwrite(buffer, torch.full_like(buffer, start))
 
     def rewind(self) -> None:
-        """`restore`, and also put back what only a replay may repeat: the random numbers and the counters."""
+        """Call `restore`, and also put back the random number generators and the counters, for a replay."""
         self.restore()
         if self._random:
             self._random.restore()
@@ -143,7 +143,7 @@ def refill(table: dict[Any, Any], content: dict[Any, Any]) -> None:
 
 
 def restore_scaler(scaler: Any, saved: Sequence[Any]) -> None:
-    """Put back a scaler's tensors. If it had none then, it goes back to its start."""
+    """Put back a scaler's tensors. If `saved` is empty, the scaler goes back to its initial values."""
     for tensor, value in zip(
         torch_compat.scaler_tensors(scaler), saved or torch_compat.scaler_start(scaler), strict=False
     ):
@@ -151,7 +151,7 @@ def restore_scaler(scaler: Any, saved: Sequence[Any]) -> None:
 
 
 def overwrite(tensor: Tensor, values: Tensor) -> None:
-    """Write in place, since a CUDA graph keeps addresses, and unseen by a graph that the loop has yet to use."""
+    """Copy `values` into `tensor` unseen by autograd, and in place if possible, since CUDA graphs keep addresses."""
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
         if (tensor.shape, tensor.layout) != (values.shape, torch.strided):
             tensor.data = values.to(tensor.device, copy=True)
@@ -187,7 +187,7 @@ class RandomState:
         }
 
     def with_values(self, values: dict[str, Any]) -> RandomState:
-        """Take over saved states. One for another kind of device or generator cannot be used."""
+        """Take over saved states, except a state that was saved for another kind of device or generator."""
         devices = zip(self._devices, values["devices"], strict=False)
         self._devices = [(device, state) for (device, _), (kind, state) in devices if kind == device.type]
         self._states = [

@@ -27,7 +27,7 @@ _LARGEST_CODEBOOK = 1 << 22  # Every step copies it.
 
 
 def state_of(optimizer: Optimizer) -> dict[Any, Any]:
-    """An optimizer's moments. `ZeroRedundancyOptimizer` keeps its share of them in an inner one."""
+    """Return an optimizer's state. `ZeroRedundancyOptimizer` keeps its share in an inner optimizer."""
     inner = vars(optimizer).get("optim")
     return (inner if isinstance(inner, Optimizer) else optimizer).state
 
@@ -43,8 +43,8 @@ class TrainingState:
         parts: The networks, optimizers and scalers.
         is_training: False for an evaluator.
         trained: The networks that an optimizer changes. The others are frozen.
-        all_weights: Their parameters and the optimizers'.
-        weights: Those of them that must stay finite, which are checked after every step.
+        all_weights: The parameters of the trained networks and of the optimizers.
+        weights: The part of `all_weights` that must stay finite, and is checked after every step.
         frozen: The parameters of the frozen networks.
         bad_at_start: The names of frozen weights that held NaN at the start.
     """
@@ -77,7 +77,7 @@ class TrainingState:
         return any(id(parameter) in self._names for parameter in parameters_of(optimizer))
 
     def add_optimizer(self, optimizer: Optimizer, busy: Sequence[Optimizer]) -> None:
-        """Guard a new optimizer, in place of those that had its parameters and are not `busy` in this step."""
+        """Guard a new optimizer. It replaces optimizers that share its parameters and are not `busy` in this step."""
         own = {id(parameter) for parameter in parameters_of(optimizer)}
         kept = (old for old in self.parts.optimizers if old in busy or own.isdisjoint(map(id, parameters_of(old))))
         self.parts.optimizers = [*kept, optimizer]
@@ -129,7 +129,7 @@ class TrainingState:
                     self._slot_names.append(f"{prefix}{path}.{name}" if path else prefix + name)
 
     def _inspect_new_parts(self, first_slot: int) -> None:
-        """Fixed weights and buffers that are non-finite from the start are so by design, as masks are."""
+        """Stop checking fixed weights and buffers that start out non-finite, as masks do. Statistics stay checked."""
         fixed = [weight for weight in self.all_weights if not weight.requires_grad]
         for weight in self._newly_non_finite([*self.frozen, *fixed]):
             self._non_finite_by_design.add(id(weight))
@@ -221,7 +221,7 @@ _HARMED = 1e3  # Times a tensor's norm. No load gives that, so such a write is h
 
 
 class LoadedWeights:
-    """Reads nothing from the device unless a weight was written to between the steps.
+    """Detects that the program has loaded weights between steps. Only a write causes an extra read from the device.
 
     A write through `.data` leaves no mark on a tensor. `Movement` notices a large one a step later.
     """
@@ -235,7 +235,7 @@ class LoadedWeights:
         self._steps_since_write = _ROUTINE
 
     def note(self, norms: Sequence[float] | None = None) -> None:
-        """Remember the weights as the guard leaves them. `norms` are theirs, if they are known."""
+        """Remember the weights' versions and norms as the guard leaves them. Without `norms`, measure the norms."""
         weights = self._model.weights
         self._norms = self._measure() if norms is None or len(norms) != len(weights) else norms
         if len(weights) != len(self._weights):
