@@ -1,4 +1,4 @@
-"""Patches each function of torch at most once, and calls handlers. A handler hears only the thread that added it."""
+"""Patches each torch function at most once, and calls handlers. A handler runs only on the thread that added it."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _replay_lock = threading.RLock()
 
 @contextmanager
 def replay_settings() -> Iterator[None]:
-    """No warnings and no compiled code. These settings belong to the process, so threads take turns."""
+    """Turn off warnings, compilation and earlier handlers for a replay. Threads take turns, as settings are global."""
     # A compiled model that meets a dispatch mode would stay eager for good.
     eager = torch.compiler.set_stance if "torch._dynamo" in sys.modules else nullcontext
     with (
@@ -55,7 +55,7 @@ _thread = _Thread()
 
 
 def owner() -> object:
-    """What has claimed this thread's calls with `owned_by`, or `None`."""
+    """Return the object that has claimed this thread's calls with `owned_by`, or `None`."""
     return _thread.owner
 
 
@@ -71,7 +71,7 @@ def owned_by(owner: object) -> Iterator[None]:
 
 @contextmanager
 def earlier_handlers_muted() -> Iterator[None]:
-    """Inside, only the handlers that are added inside are called."""
+    """Mute this thread's existing handlers inside the block. Handlers added inside the block are called."""
     outer, _thread.scope = _thread.scope, object()
     try:
         yield
@@ -202,7 +202,7 @@ _INNER_OPTIMIZERS = ("optimizer", "_optimizer", "base_optimizer")
 
 
 def hookable(optimizer: Any) -> torch.optim.Optimizer | None:
-    """The torch optimizer that does the stepping: this one, or the one inside a wrapper such as Lookahead."""
+    """Return the torch optimizer that steps: `optimizer`, the optimizer in a wrapper such as Lookahead, or `None`."""
     for _ in range(4):
         attributes = getattr(optimizer, "__dict__", {})
         inner = next((attributes[key] for key in _INNER_OPTIMIZERS if key in attributes), None)
