@@ -41,7 +41,7 @@ def refuse_join(wrappers: Sequence[Any]) -> None:
 
 
 def reset_compression(wrappers: Sequence[Any]) -> None:
-    """PowerSGD carries errors and factors from step to step, and would keep one NaN for ever."""
+    """Clear NaN and Inf from PowerSGD's errors and factors, which would otherwise pass from step to step."""
     for state in (state for wrapper in wrappers for state in torch_compat.communication_states(wrapper)):
         for error in non_finite(getattr(state, "error_dict", {}).values()):
             error.zero_()
@@ -60,7 +60,7 @@ class _Phase(Enum):
 
 
 class _Event(NamedTuple):
-    """Something at which the ranks meet. `wrappers` are those that take part, and `syncs` is false under `no_sync`."""
+    """A point at which the ranks may communicate. `wrappers` take part, and `syncs` is false under `no_sync`."""
 
     kind: _Phase
     wrappers: tuple[Any, ...] = ()
@@ -127,7 +127,7 @@ class Passes:
         return self._forward(_Phase.FORWARD_ENDS, *args, **kwargs)
 
     def backward(self) -> Any:
-        """A context for a backward pass. Of several wrappers, it may reach only some."""
+        """Return a context that notes a backward pass, and which of the DDP wrappers the pass reaches."""
         waiting = self._waiting()
         before = [_gradient_versions(wrapper) for wrapper in waiting] if len(self._wrappers) > 1 else None
 
@@ -150,7 +150,7 @@ class Passes:
         return [wrapper for wrapper, syncs in waiting.items() if syncs]
 
     def catch_up(self) -> bool:
-        """Take part, with zeros, in what the other ranks do before their next vote. False if that is not possible."""
+        """Join the other ranks' collectives with zeros, up to their next vote. Returns False if this is impossible."""
         if not self._wrappers:
             return True
         self._note_own_collectives()

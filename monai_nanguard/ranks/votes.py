@@ -32,12 +32,12 @@ def world_size() -> int:
 class Votes:
     """The one message that ranks exchange. Its length is fixed, since NCCL does not check that sizes match.
 
-    In the answer, each flag says whether any rank had set it.
+    In the result of `Ranks.agree`, each flag says whether any rank has set the flag.
 
     Attributes:
         at_optimizer: The rank is about to call an optimizer. If it is not, it has finished the step.
         bad: The step is bad.
-        raised: It ended with an exception, so the other ranks must leave it too.
+        raised: The step ended with an exception, so the other ranks must leave the step too.
         overflow: The scaler skips this update.
         lost_micro_batch: This update's accumulation window has had a bad step.
         repaired: Non-finite gradient elements were zeroed.
@@ -45,8 +45,8 @@ class Votes:
         open_overflow: Gradients that the scaler has yet to see have overflowed.
         needs_old_scale: The step is bad for more than an output that reports an overflow.
         non_finite: The step is bad for more than a spike.
-        has_pending_fault: A finite fault waits for an answer.
-        loss_is_rising: This is no time for a snapshot.
+        has_pending_fault: The run has yet to act on a `FiniteFault`.
+        loss_is_rising: The run shows signs of a fault, so no snapshot is taken now.
         needs_older_snapshot: The newest snapshot is not yet known to be unharmed.
     """
 
@@ -102,7 +102,7 @@ class Ranks:
         return self._own_device or torch.device(accelerator.type, torch.accelerator.current_device_index())
 
     def _check_signed_in(self, after_backward: bool) -> None:
-        """A rank without a guard would leave the others waiting for ever."""
+        """Check once that every rank has a guard, since a rank without a guard would leave the others waiting."""
         if self._all_signed_in or self._group is None:
             return
         self._all_signed_in = True
@@ -139,7 +139,7 @@ class RollCall:
         _store().set(f"{self._prefix}/{own_rank()}", "")
 
     def all_present(self, seconds: float) -> bool:
-        """The first rank to answer decides for all, so that a latecomer does not wait alone."""
+        """Whether all ranks arrive within `seconds`. The first rank to finish waiting decides for all ranks."""
         keys, deadline = [f"{self._prefix}/{rank}" for rank in range(world_size())], time.monotonic() + seconds
         while not (present := _store().check(keys)) and time.monotonic() < deadline:
             time.sleep(0.01)
