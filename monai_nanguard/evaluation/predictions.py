@@ -39,7 +39,7 @@ class EndStep(BaseException):
 
 
 class _Inside(Enum):
-    """What becomes of the modules that are called inside the running one."""
+    """Whether the modules that are called inside the running module are checked."""
 
     CHECKED = "they are networks in their own right"
     ON_TRIAL = "they count if the running one turns out to return no floats, as after an argmax"
@@ -240,7 +240,7 @@ class PredictionCheck:
         return self._read(is_last=True) or bool(self._bad_outputs)
 
     def _read(self, is_last: bool) -> bool:
-        """Returns `network_failed`. One window may be all -Inf, so only the last read takes that for a fault."""
+        """Read the peaks and return `network_failed`. One window may be all -Inf, so -Inf counts only if `is_last`."""
         self._take_in_waiting()
         probe, outputs, self._outputs = Probe(), self._outputs, []
         queued = [(self._bad_outputs, name, probe.copy(peak)) for name, peak in outputs]
@@ -257,14 +257,14 @@ class PredictionCheck:
         return self.network_failed
 
     def symptoms(self) -> list[Symptom]:
-        """What `is_bad` has found."""
+        """Return the symptoms that `is_bad` has found."""
         names: dict[str, list[str]] = {}
         for name, kinds in (self._bad_outputs or self._bad_networks).items():
             names.setdefault(kinds, []).append(name)
         return [Symptom(Kind.OUTPUT, tuple(places), kinds) for kinds, places in names.items()]
 
     def replayable(self, again: ReplayableStep) -> ReplayableStep:
-        """The step as a replay that sees the same faults. It ends where this one did, ahead of any writer."""
+        """Wrap `again` in a replay that makes the same checks, ends where this step ended, and writes nothing."""
         plan = replace(
             self.plan,
             ends_step=False,
@@ -307,5 +307,5 @@ def peak_of(values: Any, is_strict: bool) -> Tensor | None:
 
 
 def parameterless(networks: Iterable[nn.Module]) -> tuple[nn.Module, ...]:
-    """Those of the networks that a `CheckPlan` must name."""
+    """Return the networks without parameters, which are checked only if a `CheckPlan` names them."""
     return tuple(network for network in networks if next(network.parameters(), None) is None)

@@ -50,7 +50,7 @@ class Attempt:
 
 @dataclass(frozen=True)
 class LeftOut:
-    """An incident, still without an action, and the names of the cases that it cost."""
+    """An incident, still without an action, and the names of the cases that were left out because of the fault."""
 
     incident: Incident
     cases: tuple[str, ...]
@@ -81,13 +81,13 @@ class EvaluationRun:
     """The steps of one run.
 
     Args:
-        run_facts: Gives an explanation its place in the run.
+        run_facts: Returns the run's id, step and rank, for an explanation.
         talks_to_ranks: Whether the step has collectives of its own, or `None` until a step has shown it. Such a step
             must be called exactly once for each batch, and to its end.
         containers: See `CheckPlan`.
 
     Attributes:
-        check: That of the step that is running now.
+        check: The `PredictionCheck` of the step that is running now.
     """
 
     def __init__(
@@ -112,7 +112,7 @@ class EvaluationRun:
         self._listed: dict[int, str] = {}  # By position in the loader's batch.
 
     def run_batch(self, batch: Any, try_batch: TryBatch, iteration: int, epoch: int) -> None:
-        """Give the batch to `try_batch`, and after a bad result those parts of it that may still give a good one."""
+        """Call `try_batch` on the batch and, after a bad result, on the parts of the batch that may still be good."""
         positions: Sequence[int] | None = None
         if isinstance(batch, PartlyLoaded):
             if batch.batch is None and self.talks_to_ranks:
@@ -140,9 +140,9 @@ class EvaluationRun:
         again: ReplayableStep | NoReplay,
         may_train: bool = False,
     ) -> tuple[Any, Attempt]:
-        """Call the step. `checked` picks from its output. If it `may_train`, an update makes it a training step."""
+        """Run `call` and check what `checked` picks from its output. With `may_train`, an update means training."""
         self._explainer.before_step(self.context.model.parts)
-        watch = Step(self.context, step, StepRequests(check_weights=self._is_first_step))  # Nothing changes them.
+        watch = Step(self.context, step, StepRequests(check_weights=self._is_first_step))  # Weights stay fixed.
         ends_step = (self.leaves_out or self.is_inference) and self.talks_to_ranks is False
         plan = replace(
             self._plan,
@@ -191,7 +191,7 @@ class EvaluationRun:
         if fault is None or not result.is_bad:
             return Attempt(result, again)
         fields = fault.bad_fields
-        if check.network_failed:  # A label's NaN cannot have done that.
+        if check.network_failed:  # A NaN in a label cannot make a network's output bad.
             fields = () if check.input_was_finite else tuple(bad for bad in fields if bad.role != "target")
         fault = replace(fault, symptoms=(*check.symptoms(), *fault.symptoms), bad_fields=fields)
         can_split = isinstance(again, ReplayableStep) and not (fault.changed_batch or self.context.found.draws_data)
@@ -199,7 +199,7 @@ class EvaluationRun:
         return Attempt(replace(result, fault=fault), again, _damaged(fault), can_split and not self.talks_to_ranks)
 
     def can_leave_out(self, attempt: Attempt) -> bool:
-        """Whether a bad result costs only its cases. Leaving out a failure of the model would flatter its score."""
+        """Whether a bad result's cases may be left out. Leaving out a model's own failure would raise its score."""
         return self.leaves_out and (self.is_inference or (bool(attempt.damaged) and not self.talks_to_ranks))
 
     def _narrow_down(self, batch: Any, positions: Sequence[int], attempt: Attempt, try_batch: TryBatch) -> None:

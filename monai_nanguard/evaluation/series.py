@@ -38,8 +38,8 @@ class Setting:
     """What an adapter knows of a run before it begins.
 
     Attributes:
-        name: The same on every rank.
-        training: The guarded training that it is a part of.
+        name: The run's name, which is the same on every rank.
+        training: The guarded training that the run is a part of, if any.
         looks_sharded: Whether all ranks probably take part.
         may_stop: Whether a void validation stops the training under the policy "stop".
         is_trial: Whether its scores are thrown away anyway, so that nothing is recorded.
@@ -60,12 +60,12 @@ class EvaluationResult:
     """How a run ended, on all ranks.
 
     Attributes:
-        is_void: Whether it has no result.
+        is_void: Whether the run has no result.
         left_out: How many cases were left out.
         has_empty_rank: Whether a rank had no good step.
         is_sharded: Whether other ranks took part.
-        failure: What is missing, for those who must raise.
-        stops: Whether the guard stops for it.
+        failure: The exception that says which results are missing, for an adapter to raise.
+        stops: Whether the guard stops the training or inference because of the failure.
     """
 
     is_void: bool = False
@@ -122,7 +122,7 @@ class EvaluationSeries:
         return RunFacts(self._recorder.id, step, Trend(), own_rank(), world_size())
 
     def guard_loader(self, undo: list[Undo], loader: Any) -> None:
-        """Make a case that fails to load a damaged case. Under the policy "stop", its own error ends the run."""
+        """Treat a case that fails to load as damaged. Under the policy "stop", its error may end the run instead."""
         if self.current and (self.current.leaves_out or self._guard.options.policy != "stop"):
             survive_damaged_cases(undo, loader)
 
@@ -136,12 +136,12 @@ class EvaluationSeries:
         return self.is_void and (self._roll_call is None or self._was_alone)
 
     def after_batch(self) -> None:
-        """An inference may take hours, so its failures are told at once where no other rank need be asked."""
+        """Record an inference's failed cases at once if no other rank must agree, since an inference may take hours."""
         if self.current and self.current.is_inference and self._roll_call is None:
             self._record_failed(self.current.findings.left_out)
 
     def conclude(self, where: Any = None) -> EvaluationResult:
-        """Agree with the other ranks, once. `where` is the state of the trainer, with its iteration and epoch."""
+        """End the run and agree on its result with the other ranks. `where` has the trainer's iteration and epoch."""
         evaluation, self.current = self.current, None
         if evaluation is None:
             return self.conclusion
@@ -257,7 +257,7 @@ class EvaluationSeries:
         return self.conclusion.failure
 
     def wait_for_ranks(self) -> None:
-        """Call this before raising: torchrun ends all ranks when one fails, and another may still be writing."""
+        """Wait for all ranks before raising, since torchrun would end a rank that is still writing."""
         self._ranks.agree(Votes())
 
     def forget_training(self) -> None:
@@ -265,7 +265,7 @@ class EvaluationSeries:
         self._setting = replace(self._setting, training=None)
 
     def abandon(self, error: BaseException | None = None) -> None:
-        """The run has ended with an exception, or has turned out to be a training."""
+        """End the run without a result, after an exception or when the run has turned out to be a training."""
         evaluation, self.current = self.current, None
         if evaluation and evaluation.is_inference:
             self._recorder.count(predictions=evaluation.findings.cases)
