@@ -45,7 +45,7 @@ class Options:
         policy: `"stop"` undoes a bad step and stops. `"skip"` undoes it and goes on. `"rollback"` skips, and goes
             back to a healthy snapshot with a lower learning rate when skipping does not help.
         max_consecutive: So many bad steps in a row that their batches do not explain end the skipping.
-        max_rollbacks: After so many, the next trouble stops the run on the last healthy snapshot. Ten healthy
+        max_rollbacks: After so many, the next harm stops the run on the last healthy snapshot. Ten healthy
             snapshots in a row refill this budget.
         snapshot_every: Good steps between snapshots.
         lr_backoff: What each rollback multiplies `lr_factor` by.

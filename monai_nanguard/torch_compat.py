@@ -156,12 +156,12 @@ def scaler_start(scaler: Any) -> tuple[float, ...]:
 
 def scaler_state_dict(scaler: Any, values: Sequence[float]) -> dict[str, Any]:
     """The scaler's `state_dict`, had its tensors these values. It does not use the device."""
-    stand_in = object.__new__(type(scaler))
+    host_scaler = object.__new__(type(scaler))
     scale, tracker = values or scaler_start(scaler)
-    vars(stand_in).update(
+    vars(host_scaler).update(
         vars(scaler), _scale=None, _growth_tracker=None, _init_scale=scale, _init_growth_tracker=tracker
     )
-    return stand_in.state_dict()
+    return host_scaler.state_dict()
 
 
 def forget_scaler_step(scaler: Any) -> None:

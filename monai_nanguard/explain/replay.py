@@ -169,7 +169,7 @@ class Replay:
         fault, parts = self._result.fault, self._parts
         if not self._losses or (parts.scalers and not (fault and fault.symptom(*GRADIENT_KINDS))):
             return []  # Under a scaler an overflow is routine, unless it was the fault.
-        # The networks may hold float32 stand-ins for the optimizer's parameters.
+        # The networks may hold float32 copies of the optimizer's parameters.
         optimized = {id(parameter) for optimizer in parts.optimizers for parameter in parameters_of(optimizer)}
         others = [p for p in _parameters(parts) if not parameters or id(p) not in optimized]
         gradients = [p.grad for p in (*parameters, *others) if p.grad is not None]

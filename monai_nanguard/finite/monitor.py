@@ -359,7 +359,7 @@ class FiniteFaultMonitor:
     def observe(self, meter: Meter, step: StepFacts) -> None:
         """Add a step that was not undone. Any fault that the step confirms goes into `pending`."""
         memory, suspicion, traits = self.memory, meter.suspicion, step.traits
-        if meter.ranges and not (suspicion and suspicion.outlier and self._is_first_sight(suspicion)):
+        if meter.ranges and not (suspicion and suspicion.outlier and self._is_first_sight()):
             memory.outliers.learn(meter.ranges.read())
         self._skips_in_a_row *= suspicion is not None
         has_target = traits is not None and bool(traits.batch.with_role("target"))
@@ -402,7 +402,7 @@ class FiniteFaultMonitor:
     def _iteration(self, step: int) -> int:
         return step - (self._offset or 0)
 
-    def _is_first_sight(self, suspicion: Suspicion) -> bool:
+    def _is_first_sight(self) -> bool:
         """Whether the previous step had no outlier spike. Values that stand out in every step become the usual ones."""
         return self.memory.step > self._quiet.get("outliers", 0)
 

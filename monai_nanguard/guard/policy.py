@@ -100,11 +100,11 @@ def after_bad_step(
         if _is_hopeless(options, counters, progress):
             return Decision("stopped", counters, can_repair, _in_a_row(counters))
         return Decision("repaired" if can_repair else "skipped", counters, restore=can_repair)
-    trouble = "the state is not finite" if fault.ruined else _in_a_row(counters)
+    problem = "the state is not finite" if fault.ruined else _in_a_row(counters)
     if not has_snapshot:
         nowhere = ", and there is no snapshot to go back to" if options.policy == "rollback" else ""
-        return Decision("stopped", counters, reason=trouble + nowhere)
-    return _go_back(options, counters, trouble)
+        return Decision("stopped", counters, reason=problem + nowhere)
+    return _go_back(options, counters, problem)
 
 
 def _in_a_row(counters: Counters) -> str:
@@ -124,10 +124,10 @@ def _is_hopeless(options: Options, counters: Counters, progress: Progress) -> bo
     return counters.consecutive_data >= min(max(length, by_chance), LONGEST_PASS)
 
 
-def _go_back(options: Options, counters: Counters, trouble: str) -> Decision:
+def _go_back(options: Options, counters: Counters, problem: str) -> Decision:
     """Roll back with a lower learning rate, or stop on the snapshot if the rollbacks are used up."""
     if counters.rollbacks >= options.max_rollbacks:
-        reason = f"{trouble}, and max_rollbacks={options.max_rollbacks} is used up"
+        reason = f"{problem}, and max_rollbacks={options.max_rollbacks} is used up"
         return Decision("stopped", counters, restore=True, reason=reason)
     fresh = Counters(rollbacks=counters.rollbacks + 1, lr_factor=counters.lr_factor * options.lr_backoff)
     cap = counters.lr_cap and counters.lr_cap * options.lr_backoff  # Under a cap, the factor alone changes nothing.

@@ -24,7 +24,7 @@ class SignalHandlers:
         self.waits = False
         self._handlers: dict[int, Callable[..., Any]] = {}
         self._waiting: list[tuple[Callable[..., Any], int, Any]] = []
-        self._stand_ins: dict[int, Callable[..., Any]] = {}
+        self._wrappers: dict[int, Callable[..., Any]] = {}
 
     def install(self, make_finite: Callable[[], None]) -> None:
         """Wrap the program's handlers. Unless `waits` is set, a signal calls `make_finite` and then its handler."""
@@ -33,8 +33,8 @@ class SignalHandlers:
         for number in _SIGNALS:
             handler = signal.getsignal(number)
             if callable(handler) and handler is not signal.default_int_handler:
-                self._handlers[number], self._stand_ins[number] = handler, self._in_front_of(handler, make_finite)
-                signal.signal(number, self._stand_ins[number])
+                self._handlers[number], self._wrappers[number] = handler, self._in_front_of(handler, make_finite)
+                signal.signal(number, self._wrappers[number])
 
     def _in_front_of(self, handler: Callable[..., Any], make_finite: Callable[[], None]) -> Callable[..., Any]:
         def handle(number: int, frame: Any) -> Any:
@@ -52,7 +52,7 @@ class SignalHandlers:
         self.waits = False
         while self._handlers:
             number, handler = self._handlers.popitem()
-            if signal.getsignal(number) is self._stand_ins.pop(number):
+            if signal.getsignal(number) is self._wrappers.pop(number):
                 signal.signal(number, handler)
         while self._waiting:
             handler, number, frame = self._waiting.pop(0)

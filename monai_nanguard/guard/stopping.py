@@ -61,7 +61,7 @@ class Stopping:
         is_finite: False if no finite state is left.
         is_repeat: Whether the program has caught a stop of this model, and gone on with nothing changed.
         is_held: Whether the program goes on while the model gets no more updates.
-        is_alone: Whether no other rank is told of the stop, so that this rank must write `last_good.pt`.
+        stops_alone: Whether no other rank is told of the stop, so that this rank must write `last_good.pt`.
         context: The run's `StepContext`, once the run has found its networks.
         snapshots: The snapshots of these networks.
     """
@@ -70,7 +70,7 @@ class Stopping:
         self._guard, self._recorder, self._is_plain_loop = guard, recorder, is_plain_loop
         self.is_repeat = False
         self.error: TrainingStopped | None = None
-        self.is_finite, self.is_alone, self.is_held = True, False, False
+        self.is_finite, self.stops_alone, self.is_held = True, False, False
         self.context: StepContext | None = None
         self.snapshots: Snapshots | None = None
 
@@ -104,7 +104,7 @@ class Stopping:
     ) -> None:
         iteration = restored.iteration if restored else incident.iteration - 1
         saved = {} if self.is_repeat else self._save_last_good(iteration, is_lost)
-        goes_on = not (is_lost or self.is_alone) and (self.is_repeat or self.spares_program)
+        goes_on = not (is_lost or self.stops_alone) and (self.is_repeat or self.spares_program)
         self.is_held = goes_on and self._is_plain_loop
         outcome = messages.of_stop(reason, restored.iteration if restored else None, self.is_finite, bool(saved))
         outcome = " ".join(filter(None, (outcome, saved.pop("outcome", None), messages.HELD * goes_on)))
@@ -146,7 +146,7 @@ class Stopping:
             folder is None
             or context is None
             or snapshots is None
-            or not (own_rank() == 0 or self.is_alone or context.ranks.size == 1)
+            or not (own_rank() == 0 or self.stops_alone or context.ranks.size == 1)
         ):
             return {}
         model = context.model

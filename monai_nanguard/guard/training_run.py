@@ -37,7 +37,7 @@ from monai_nanguard.tensors.fused import device_is_lost
 _ALL_MEASURED = 256
 _PATIENCE = 500
 _SEARCH_EVERY = 10
-_SHORTEST_FOLD = 20
+SHORTEST_FOLD = 20  # Meta-learning reloads its weights and makes a new optimizer every few steps.
 _FILES_LISTED = 100
 
 
@@ -192,7 +192,7 @@ class TrainingRun:
     def _start_history(self, is_whole: bool) -> None:
         """Drop the snapshots and trends after a load of weights. `is_whole` may also reset the policy's counters."""
         steps = self.recorder.tally.steps
-        if is_whole and steps >= self._history_began + _SHORTEST_FOLD and not self.guard.resumed:
+        if is_whole and steps >= self._history_began + SHORTEST_FOLD and not self.guard.resumed:
             self.guard.counters = policy.Counters()
         self._history_began, self._trend = steps, Trend()
         self._snapshots.forget()
@@ -205,13 +205,13 @@ class TrainingRun:
     def clean_up_after_bad_step(self) -> None:
         """Repair any NaN that the loop's lines after a bad step have put into a buffer or into `also_restore`."""
         if self._needs_cleaning and self.context:
-            self.context.put_back_bad_buffers()
+            self.context.restore_bad_buffers()
             self._snapshots.restore_non_finite_extras()
 
     def _make_finite(self) -> None:
         """Make the state finite in the middle of a step, before the program's signal handler saves a checkpoint."""
         if context := self.context:
-            context.restore_bad_buffers()
+            context.rewind_if_buffers_are_bad()
             self._snapshots.restore_non_finite_extras()
             if self._snapshots.newest and not is_usable(context.model):
                 self._snapshots.newest.restore()
@@ -224,11 +224,11 @@ class TrainingRun:
         """Act on a finished step's result and set `action`. `again` replays the step, to find a fault's cause."""
         self._signals.waits = True  # A replay or a rollback leaves the state half changed for a moment.
         try:
-            self._end_step(watch, again)
+            self._join_parts_and_act(watch, again)
         finally:
             self._signals.remove()
 
-    def _end_step(self, watch: Step, again: ReplayableStep | NoReplay) -> None:
+    def _join_parts_and_act(self, watch: Step, again: ReplayableStep | NoReplay) -> None:
         result = watch.result
         if watch.outputs.other_bad_losses and not result.is_bad and not self._warned_of_second_loss:
             self._warned_of_second_loss = True
@@ -256,11 +256,11 @@ class TrainingRun:
             self._start_history(is_whole=False)
         if result.is_bad or self.recorder.tally.steps % _SEARCH_EVERY == 0:
             self.context.copies.search()
-        action = self._answer(result, again, watch)
+        action = self._action_for(result, again, watch)
         self._loaded.note(None if action else norms)
         return action
 
-    def _answer(self, result: StepResult, again: ReplayableStep | NoReplay, watch: Step | None) -> str | None:
+    def _action_for(self, result: StepResult, again: ReplayableStep | NoReplay, watch: Step | None) -> str | None:
         """Count a step, then send a bad step to `_respond`, or a good step to the monitor and the snapshots."""
         measures = result.measures
         self.recorder.count(steps=1)
@@ -521,7 +521,7 @@ class TrainingRun:
         self.recorder.count(steps=1, bad_steps=1)
         self.guard.last_step_ok = False
         report = self._report(result, again)
-        self._stopping.is_finite, self._stopping.is_alone = not (is_lost or report.ruined), True
+        self._stopping.is_finite, self._stopping.stops_alone = not (is_lost or report.ruined), True
         incident = replace(report.incident, advice=f"{report.incident.advice} {advice}".strip())
         self._stopping.for_bad_step(incident, reason, is_lost=is_lost)
 

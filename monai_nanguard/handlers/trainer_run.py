@@ -39,7 +39,7 @@ class TrainerRun:
         self._action: str | None = None
         self._last_good: tuple[Any, Any] = None, None
         self._good_steps = self._bad_steps = 0
-        self._has_been_good = self._has_stopped = self._is_stand_in = False
+        self._has_been_good = self._has_stopped = self._shows_last_good = False
         self._deferred: set[Callable[..., Any]] = set()
 
     @property
@@ -53,7 +53,7 @@ class TrainerRun:
         return self.guarded.step(step, again)
 
     def act(self, result: StepResult, again: ReplayableStep | NoReplay) -> None:
-        """Answer a step that was watched while the engine was still taken for an evaluator."""
+        """Act on a step that was watched while the engine was still taken for an evaluator."""
         self.guarded.announce()
         self.guarded.action = self.guarded.act(result, again)
 
@@ -71,12 +71,12 @@ class TrainerRun:
         state = self.engine.state
         if event == Events.ITERATION_COMPLETED and self._action:
             self._after_bad_step(self._action)
-            (state.batch, state.output), self._is_stand_in = self._last_good, True
+            (state.batch, state.output), self._shows_last_good = self._last_good, True
         elif event == Events.ITERATION_COMPLETED:
             self._good_steps += 1
             self._has_been_good = True
             self._call(internals.handlers(self.engine, event), event, args, kwargs)
-            self._last_good, self._is_stand_in = (state.batch, state.output), False
+            self._last_good, self._shows_last_good = (state.batch, state.output), False
             context = self.guarded.context
             if context and any(device.type != "cpu" for device in context.model.parts.devices):
                 self._last_good = without_large_device_tensors(self._last_good)
@@ -141,7 +141,7 @@ class TrainerRun:
                     for module, training in zip(self._modules, modes, strict=True):
                         module.training = training
                 except (TypeError, AttributeError) as error:
-                    if not (self._is_stand_in and "NoneType" in str(error)):
+                    if not (self._shows_last_good and "NoneType" in str(error)):
                         raise
                     logger.warning(
                         f"A handler of {event.name} was passed over: it needs the output or the batch of the last "

@@ -107,9 +107,9 @@ class GuardedInferer(Inferer):
 
     def _checked(self, infer: _Infer, inputs: Any, network: Any, plan: CheckPlan) -> tuple[Any, PredictionCheck]:
         check = PredictionCheck(plan)
-        stand_in = check.around(network) if type(self.inferer) in _ONLY_CALL else None
-        with check.watching(every_call=stand_in is None):
-            result = infer(inputs, stand_in or network)
+        checked_network = check.around(network) if type(self.inferer) in _ONLY_CALL else None
+        with check.watching(every_call=checked_network is None):
+            result = infer(inputs, checked_network or network)
             check.observe(result)
         return result, check
 

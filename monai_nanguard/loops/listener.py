@@ -44,8 +44,8 @@ _ENDLESS = {
 class LoopListener:
     """Reports the calls of modules, `backward`, optimizers and scalers to a `StepFinder`, which is named `loop`."""
 
-    def __init__(self, loop: StepFinder) -> None:
-        self.loop = loop
+    def __init__(self, finder: StepFinder) -> None:
+        self.finder = finder
         self._scaled: list[Any] = []
 
     def install(self, undo: list[Undo]) -> None:
@@ -54,86 +54,86 @@ class LoopListener:
         hooks.intercept(undo, GradScaler, "scale", self._scale)
         hooks.intercept(undo, GradScaler, "step", self._scaler_step)
         hooks.before_any_optimizer(undo, self._before_optimizer)
-        self.loop.networks.registry.listen(undo)
+        self.finder.networks.registry.listen(undo)
 
     def watch_zero_grad(self, undo: list[Undo]) -> None:
         """Hook `zero_grad` in the first steps. A call before the backward pass shows where a window starts."""
-        latest = self.loop.latest
+        latest = self.finder.latest
         if latest is None or latest.iteration < FIRST_STEPS:
             for kind in (Optimizer, nn.Module):
                 hooks.intercept(undo, kind, "zero_grad", self._zero_grad)
 
     @torch_compat.skip_frame_in_compile
     def _zero_grad(self, zero_grad: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        self.loop.cleared_first |= self.loop.step is None or not self.loop.step.did_backward
+        self.finder.cleared_first |= self.finder.step is None or not self.finder.step.did_backward
         zero_grad(*args, **kwargs)
 
     def safely(self, work: Callable[..., Any], *args: Any) -> Any:
         """Call `work(*args)` while the listener ignores all calls, so that the guard does not record its own work."""
-        self.loop.depth += 1
+        self.finder.depth += 1
         try:
             return work(*args)
         finally:
-            self.loop.depth -= 1
+            self.finder.depth -= 1
 
     @torch_compat.skip_frame_in_compile
     def _module_call(self, call: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        loop = self.loop
-        if loop.depth or not self._hears():
+        finder = self.finder
+        if finder.depth or not self._hears():
             return call(module, *args, **kwargs)
         noted = self._before_module(module, args, kwargs)
-        loop.depth += 1
+        finder.depth += 1
         try:
             output = call(module, *args, **kwargs)
         except Exception as error:
-            if loop.step and loop.is_unedited and not must_propagate(error):  # The script may catch it and go on.
-                loop.step.error = error
+            if finder.step and finder.is_unedited and not must_propagate(error):  # The script may catch it and go on.
+                finder.step.error = error
             raise
         finally:
-            loop.depth -= 1
+            finder.depth -= 1
         self._after_module(module, noted, args, output)
         return output
 
     @torch_compat.never_compiled
     def _hears(self) -> bool:
-        return self.loop.is_listening and not torch_compat.is_being_traced()
+        return self.finder.is_listening and not torch_compat.is_being_traced()
 
     @torch_compat.never_compiled
     def _before_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         return self.safely(self._note_call, module, args, kwargs)
 
     def _note_call(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        loop = self.loop
-        if network := loop.networks.of(module):
-            loop.calls_network(module, network, args)
-        is_wanted = loop.guard.options.explain and loop.step is not None
-        return loop.recording.note_call(module, args, kwargs) if is_wanted else None
+        finder = self.finder
+        if network := finder.networks.of(module):
+            finder.calls_network(module, network, args)
+        is_wanted = finder.guard.options.explain and finder.step is not None
+        return finder.recording.note_call(module, args, kwargs) if is_wanted else None
 
     @torch_compat.never_compiled
     def _after_module(self, module: nn.Module, noted: Any, args: Any, output: Any) -> None:
         self.safely(self.note_output, module, noted, args, output)
 
     def note_output(self, module: nn.Module, noted: Any, args: Any, output: Any) -> None:
-        self.loop.recording.note_result(noted, output)
-        if self.loop.step and isinstance(output, Tensor) and not output.ndim and output.requires_grad:
-            self.loop.step.last_loss = output.detach()
-            self.loop.step.losses.add(output)
+        self.finder.recording.note_result(noted, output)
+        if self.finder.step and isinstance(output, Tensor) and not output.ndim and output.requires_grad:
+            self.finder.step.last_loss = output.detach()
+            self.finder.step.losses.add(output)
 
     @torch_compat.never_compiled
     def _backward(self, backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        loop = self.loop
+        finder = self.finder
         if not self._hears():
             return backward(*args, **kwargs)
         given = args[0] if args else kwargs.get("tensors")
         if not self._scaled:
-            loop.recording.note_loss(args[:1])
+            finder.recording.note_loss(args[:1])
         loss, self._scaled = self._scaled[-1] if self._scaled else given, []
-        is_late = self.safely(loop.calls_backward, given, loss)
-        loop.depth += 1
+        is_late = self.safely(finder.calls_backward, given, loss)
+        finder.depth += 1
         try:  # A step that began only now has added a hook, of which `backward` does not know.
             return (torch.autograd.backward if is_late else backward)(*args, **kwargs)
         finally:
-            loop.depth -= 1
+            finder.depth -= 1
 
     @torch_compat.skip_frame_in_compile
     def _scale(self, scale: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
@@ -144,7 +144,7 @@ class LoopListener:
     def _note_scaled(self, outputs: Any) -> None:
         if self._hears():
             self._scaled = [outputs]
-            self.loop.recording.note_loss(outputs)
+            self.finder.recording.note_loss(outputs)
 
     @torch_compat.skip_frame_in_compile
     def _scaler_step(self, step: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -156,16 +156,16 @@ class LoopListener:
         """Report the optimizer at `scaler.step`, since on overflow the optimizer's own hooks never run."""
         if scaler.is_enabled() and self._hears() and (inner := hookable(optimizer)):
             self._before_optimizer(inner, (), {})
-            if self.loop.step:
-                self.loop.step.awaits_update = True
-                self.loop.step.watch.meet(inner)
+            if self.finder.step:
+                self.finder.step.awaits_update = True
+                self.finder.step.watch.meet(inner)
 
     def _before_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if hookable(optimizer) is optimizer and self._hears():
             closure = args[1] if len(args) > 1 else kwargs.get("closure")
-            self.safely(self.loop.calls_optimizer, optimizer, callable(closure))
-            if self.loop.step and optimizer in self.loop.step.watch.context.model.parts.optimizers:
-                self.loop.step.watch.meet(optimizer)
+            self.safely(self.finder.calls_optimizer, optimizer, callable(closure))
+            if self.finder.step and optimizer in self.finder.step.watch.context.model.parts.optimizers:
+                self.finder.step.watch.meet(optimizer)
 
 
 class ProgramListener(LoopListener):
@@ -196,8 +196,8 @@ class ProgramListener(LoopListener):
     @torch_compat.never_compiled
     def _hears(self) -> bool:
         if os.getpid() != self._process:  # A fork: a loader's worker, or a rank that trains on its own.
-            self._process, self.loop = os.getpid(), StepFinder(self._guard, is_unedited=True)
-            self.loop.networks.registry.listen(self._undo)
+            self._process, self.finder = os.getpid(), StepFinder(self._guard, is_unedited=True)
+            self.finder.networks.registry.listen(self._undo)
             self._predictions.discard()
             if get_worker_info() is not None:
                 run_all(self._undo)
@@ -210,33 +210,33 @@ class ProgramListener(LoopListener):
         except TrainingStopped:
             raise
         except Exception as error:
-            if self.loop.has_lost_device():
+            if self.finder.has_lost_device():
                 raise
             logger.warning(f"From here on nothing is guarded. {in_short(error)}.", exc_info=not _is_ours(error))
             run_all(self._undo)
             with suppress(Exception):
-                self.loop.close()
+                self.finder.close()
             return None
 
     def note_output(self, module: nn.Module, noted: Any, args: Any, output: Any) -> None:
         super().note_output(module, noted, args, output)
-        loop = self.loop
+        finder = self.finder
         # A child of `multiprocessing` may end without `atexit`, and forgets the finalizers of its start-up.
         if parent_process() and not (self._finalizer and self._finalizer.still_active()):
             self._finalizer = Finalize(None, self._at_exit, exitpriority=100)
-        if not (module.training and torch.is_grad_enabled()) and loop.networks.of(module):
+        if not (module.training and torch.is_grad_enabled()) and finder.networks.of(module):
             first_use.note_guarded()
-            if not loop.repeats_bad_step(args):
-                self._predictions.add(module, output, loop.batches.current, args)
-            if self._is_batch_for_one_call and loop.step is None:
-                loop.batches.current = None
+            if not finder.repeats_bad_step(args):
+                self._predictions.add(module, output, finder.batches.current, args)
+            if self._is_batch_for_one_call and finder.step is None:
+                finder.batches.current = None
             if self._predictions.is_full:
                 self._alert()
 
     def _alert(self) -> None:
         if not self._predictions.waiting:
             return
-        latest = self.loop.latest
+        latest = self.finder.latest
         recorder = latest.run.recorder if latest else self._recorder or Recorder(self._guard.log.folder, own_rank())
         self._recorder = self._recorder if latest else recorder
         for alert in self._predictions.alerts(latest.iteration if latest else 0, recorder.id):
@@ -244,10 +244,10 @@ class ProgramListener(LoopListener):
 
     def _end_step(self, source: Any = None) -> None:
         """End the open step and record alerts on predictions. Outputs within a training step are no predictions."""
-        step = self.loop.step
+        step = self.finder.step
         is_training = step is not None and not step.deferred_recording and (step.did_backward or step.is_training)
         try:
-            self.loop.end_step() if source is None else self.loop.starts_iteration(source)
+            self.finder.end_step() if source is None else self.finder.starts_iteration(source)
         finally:
             if self._predictions.waiting and step and is_training and (step.has_loader or not self._guard.last_step_ok):
                 self._predictions.discard()
@@ -256,18 +256,18 @@ class ProgramListener(LoopListener):
     @torch_compat.never_compiled
     def _fetch(self, fetch: Callable[..., Any], *args: Any) -> Any:
         """End the open step, then fetch and note the next batch. `args[0]` is the iterator or the loader."""
-        if not self._hears() or (self.loop.step and self.loop.step.watch.is_in_optimizer):
+        if not self._hears() or (self.finder.step and self.finder.step.watch.is_in_optimizer):
             return fetch(*args)
         self.safely(self._end_step, args[0])
         self._is_batch_for_one_call = False
-        loop = self.loop
-        loop.depth += 1
+        finder = self.finder
+        finder.depth += 1
         try:
             batch = fetch(*args)
         finally:
-            loop.depth -= 1
-        self.safely(loop.fetched, batch)
-        self.safely(loop.begin_if_hidden)
+            finder.depth -= 1
+        self.safely(finder.fetched, batch)
+        self.safely(finder.begin_if_hidden)
         return batch
 
     def _fetch_from_endless(self, fetch: Callable[..., Any], *args: Any) -> Any:
@@ -288,7 +288,7 @@ class ProgramListener(LoopListener):
             getattr(iterator, "close", lambda: None)()
 
     def _after_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        step = self.loop.step
+        step = self.finder.step
         if step and self._hears() and not step.awaits_update:
             self._after_update()
 
@@ -300,27 +300,27 @@ class ProgramListener(LoopListener):
     @torch_compat.never_compiled
     def _after_update(self) -> None:
         """End the open step once an optimizer's update, or the scaler's, is over."""
-        step = self.loop.step
+        step = self.finder.step
         if step and self._hears() and step.watch.updates and not step.watch.is_in_optimizer:
             self.safely(self._end_step)
-            self.safely(self.loop.begin_if_hidden)
+            self.safely(self.finder.begin_if_hidden)
 
     def close(self, error: BaseException | None) -> None:
         """End the open step and remove all hooks. `error` is the exception that ends the program or block, if any."""
-        loop, traceback = self.loop, error.__traceback__ if error else None
+        finder, traceback = self.finder, error.__traceback__ if error else None
         try:
             if os.getpid() == self._process and self._undo:
                 if error is None:
-                    if loop.step and loop.step.needs_all_ranks:  # The other ranks, or their group, may be gone.
-                        self.safely(loop.leave_block)
+                    if finder.step and finder.step.needs_all_ranks:  # The other ranks, or their group, may be gone.
+                        self.safely(finder.leave_block)
                     self.safely(self._end_step)
                 else:
-                    self.safely(loop.on_fatal_error, error)
+                    self.safely(finder.on_fatal_error, error)
                     self.safely(self._alert)
         finally:
             run_all(self._undo)
             run_all(self._after_close)
-            loop.close()
+            finder.close()
             if self._recorder:
                 self._recorder.close()
             if error:

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from monai_nanguard.explain.replay import NoReplay, ReplayableStep
 from monai_nanguard.guard.base import GuardState
 from monai_nanguard.guard.policy import LONGEST_PASS
+from monai_nanguard.guard.training_run import SHORTEST_FOLD
 from monai_nanguard.hooks import owner
 from monai_nanguard.loops.arithmetic import Arithmetic
 from monai_nanguard.loops.batches import Batches
@@ -26,8 +27,6 @@ from monai_nanguard.step.exceptions import in_short
 from monai_nanguard.step.step import StepInfo
 from monai_nanguard.tensors.fused import device_is_lost
 from monai_nanguard.torch_compat import parameters_of
-
-_SHORTEST_FOLD = 20  # Meta-learning reloads its weights and makes a new optimizer every few steps.
 
 
 class _Cancelled(BaseException):
@@ -105,7 +104,7 @@ class OpenStep:
         has_weights = any(isinstance(weight, nn.Parameter) for weight in parameters_of(optimizer))
         if is_temporary(optimizer) and not has_weights and (state.parts.optimizers or self.called):
             return False
-        self.starts_fold |= has_own_weights and model.was_reloaded and model.iteration >= _SHORTEST_FOLD
+        self.starts_fold |= has_own_weights and model.was_reloaded and model.iteration >= SHORTEST_FOLD
         networks = self._networks.trained_by(optimizer)
         for network in networks:
             self.add_network(network)
@@ -276,13 +275,13 @@ class StepFinder:
         if is_over or step.error or step.deferred_recording or step.was_trial:
             self.end_step()
         elif is_training and not step.is_training and not self.guard.last_step_ok:
-            step.watch.context.restore_bad_buffers()  # The lines after the bad step may have used its batch again.
+            step.watch.context.rewind_if_buffers_are_bad()  # The lines after the bad step may have reused its batch.
         return True
 
     def _defer(self, step: OpenStep) -> None:
         if step.deferred_recording is None:
             step.deferred_recording = self.recording
-            step.watch.context.restore_bad_buffers()
+            step.watch.context.rewind_if_buffers_are_bad()
         self.recording = Recording()
 
     def calls_backward(self, root: Any, loss: Any) -> bool:
@@ -421,7 +420,7 @@ class StepFinder:
             if self.is_unedited and (step.was_trial or not is_step):
                 self._cancel()
                 if not step.was_trial:
-                    watch.context.restore_bad_buffers()
+                    watch.context.rewind_if_buffers_are_bad()
                 return False
             self.step = None
             if self._arithmetic:
@@ -429,7 +428,7 @@ class StepFinder:
             if not step.end(error, ends_program) and error:
                 run.recover(watch.info, error)
                 return False
-            self._act(step, ends_program and error is not None)
+            self._hand_to_run(step, ends_program and error is not None)
             return error is not None
         except BaseException as failure:
             run.recover(watch.info, failure)
@@ -438,7 +437,7 @@ class StepFinder:
             self.recording, step.error = Recording(), None
             self.depth -= 1
 
-    def _act(self, step: OpenStep, is_fatal: bool) -> None:
+    def _hand_to_run(self, step: OpenStep, is_fatal: bool) -> None:
         """Hand an ended step and its replay to the `TrainingRun`. Raises `TrainingStopped` to end the program."""
         model, watch, run = step.model, step.watch, step.model.run
         again: ReplayableStep | NoReplay = NoReplay.NOT_RECORDED

@@ -78,23 +78,23 @@ class StepGuard(Guard):
             ...         optimizer.step()
         """
         listener = self._blocks = self._blocks or LoopListener(StepFinder(self._state, is_unedited=False))
-        loop = listener.loop
-        if owner() is loop:
+        finder = listener.finder
+        if owner() is finder:
             raise NanGuardError("This guard is already in a step. A `with guard.step(batch):` block cannot be nested.")
-        with undoing() as undo, owned_by(loop):
+        with undoing() as undo, owned_by(finder):
             listener.install(undo)
             listener.watch_zero_grad(undo)
-            undo.append(loop.leave_block)
-            loop.fetched(batch)
-            listener.safely(loop.begin_if_hidden)
+            undo.append(finder.leave_block)
+            finder.fetched(batch)
+            listener.safely(finder.begin_if_hidden)
             error = None
             try:
                 yield
             except BaseException as raised:
                 error = raised
             try:
-                listener.safely(lambda: loop.step or loop.begin_unseen_step())
-                if not loop.end_step(error) and error is not None:
+                listener.safely(lambda: finder.step or finder.begin_unseen_step())
+                if not finder.end_step(error) and error is not None:
                     raise error
             finally:
                 del error

@@ -137,12 +137,12 @@ class StepContext:
         fault = Fault((Symptom(Kind.EXCEPTION, detail=error),), traits, self.batches.bad_fields(traits))
         return StepResult(iteration, epoch, batch, self.start, is_bad=True, fault=fault)
 
-    def restore_bad_buffers(self) -> None:
+    def rewind_if_buffers_are_bad(self) -> None:
         """Restore all buffers if any is not finite. Gradients stay, since a scaler may have yet to see an overflow."""
         if non_finite(self.model.checked_buffers().values()):
             self.start.restore(scalers=False)
 
-    def put_back_bad_buffers(self) -> None:
+    def restore_bad_buffers(self) -> None:
         """Put back only the buffers that are not finite, such as a memory bank that got a bad step's output."""
         buffers = self.model.checked_buffers()
         bad = set(map(id, non_finite(buffers.values())))

@@ -254,7 +254,7 @@ class Step:
         had_window, lost_micro_batch = self.context.accumulation.close(optimizer)
         self.ended_window |= had_window
         if self.is_vetoed:
-            return self._veto(optimizer)
+            return self._vetoed_update(optimizer)
         self.observe(self.info.peek())
         if self._options.output_transform is None and loss is not None:
             self.observe({"loss": loss})
@@ -276,7 +276,7 @@ class Step:
         if agreed.raised:
             raise _RaisedElsewhere
         if agreed.bad:
-            return self._veto(optimizer)
+            return self._vetoed_update(optimizer)
         if agreed.lost_micro_batch or agreed.overflow:
             is_dropped = agreed.lost_micro_batch or not overflow
             return Update(optimizer, Outcome.DROPPED if is_dropped else Outcome.OVERFLOW)
@@ -287,7 +287,7 @@ class Step:
             gradients.clip(self._options.max_grad_norm)
         return Update(optimizer, Outcome.REPAIRED if repaired else Outcome.UPDATED, norm)
 
-    def _veto(self, optimizer: Optimizer) -> Update:
+    def _vetoed_update(self, optimizer: Optimizer) -> Update:
         """Return a vetoed `Update`, for `OptimizerHooks` to block. Calls `on_veto` if the step has no output."""
         if not self.info.has_output:
             self._read()

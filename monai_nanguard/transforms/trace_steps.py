@@ -1,4 +1,4 @@
-"""A stand-in for a Compose, for the length of one call, whose transforms report to a watch.
+"""A copy of a Compose, for the length of one call, whose transforms report to a watch.
 
 MONAI's own code still draws the random numbers, maps over crops and decides when to resample. The user's Compose is
 never changed, so threads may share it, and its inverse finds the transforms that it knows.
@@ -45,12 +45,12 @@ def watched(transform: Any, watch: Watch, position: str = "") -> Any:
     if isinstance(transform, Wrapper):
         transform = transform.original
     if is_stock_container(transform):
-        stand_in = copy(transform)
+        watched_copy = copy(transform)
         prefix = f"{position}." if position else ""
-        stand_in.transforms = tuple(watched(t, watch, f"{prefix}{i}") for i, t in enumerate(transform.transforms))
+        watched_copy.transforms = tuple(watched(t, watch, f"{prefix}{i}") for i, t in enumerate(transform.transforms))
         # OneOf and its siblings sign their choice with their id, which their inverse looks for.
-        stand_in.get_transform_info = transform.get_transform_info
-        return stand_in
+        watched_copy.get_transform_info = transform.get_transform_info
+        return watched_copy
     if isinstance(transform, ApplyPendingd):
         return transform  # It does nothing itself, and Compose knows it by its class.
     kind = _WatchedListTransform if isinstance(transform, Compose | ReduceTrait) else _WatchedTransform
