@@ -14,7 +14,7 @@ SHOWN = {
     "detector_raises": ["bad steps had empty targets", "bad steps had blank inputs"],
     "gan_batch_norm": ["BatchNorm is training on batches of one sample", "bad steps had blank inputs"],
     "inf_gradients": ["ConvolutionBackward0", "Scale it first", "routine scaler overflows"],
-    "lightning_amp": ["Cause: precision", "Scale it first", "Cause: bad_input", "The loss had grown"],
+    "lightning_amp": ["Cause: precision", "Scale it first", "Cause: bad_input", "the loss jumped", "capped at"],
     "sweep_dies": ["The sweep died at lr=0.08: The histogram is empty", "rolled back"],
 }
 
