@@ -37,7 +37,7 @@ LAYERS = [
     {"tensors"},
     {"hooks"},
     {"torch_compat"},
-    {"errors", "logs", "patching", "unsupported"},
+    {"errors", "imports", "logs", "patching", "unsupported"},
 ]
 TRANSFORMS = {
     name + end for name in ("CheckVolume", "FillNonFinite", "FlagZeroInput") for end in ("", "d", "D", "Dict")

@@ -14,8 +14,8 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from monai_nanguard import hooks, torch_compat
+from monai_nanguard.imports import when_imported
 from monai_nanguard.logs import logger
-from monai_nanguard.loops.imports import when_imported
 from monai_nanguard.loops.threads import warn_of_other_threads
 from monai_nanguard.patching import Undo, run_all
 

@@ -10,8 +10,8 @@ from typing import Any
 from monai_nanguard import hooks
 from monai_nanguard.guard.base import GuardState
 from monai_nanguard.hooks import owned_by
+from monai_nanguard.imports import when_imported
 from monai_nanguard.loops.first_use import TRAINERS, note_guarded
-from monai_nanguard.loops.imports import when_imported
 from monai_nanguard.patching import Undo, undoing
 
 _WRITERS = ("torch.utils.tensorboard.writer", "tensorboardX.writer")

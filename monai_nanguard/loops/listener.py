@@ -19,10 +19,10 @@ from monai_nanguard import hooks, torch_compat
 from monai_nanguard.errors import TrainingStopped
 from monai_nanguard.guard.base import GuardState
 from monai_nanguard.hooks import hookable
+from monai_nanguard.imports import when_imported
 from monai_nanguard.incidents.recorder import Recorder
 from monai_nanguard.logs import logger
 from monai_nanguard.loops import first_use, frameworks
-from monai_nanguard.loops.imports import when_imported
 from monai_nanguard.loops.predictions import Predictions
 from monai_nanguard.loops.step_finder import StepFinder
 from monai_nanguard.loops.threads import warn_of_other_threads

@@ -8,7 +8,7 @@ from importlib import import_module
 
 def _wait_for_torch() -> None:
     with suppress(ImportError):  # A child may be another Python, which does not have this package.
-        from monai_nanguard.loops.imports import when_imported
+        from monai_nanguard.imports import when_imported
 
         # In two steps, since it may be this package's own module that is importing torch.
         compat, first_use = "monai_nanguard.torch_compat", "monai_nanguard.loops.first_use"
