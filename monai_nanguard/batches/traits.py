@@ -11,6 +11,7 @@ import torch
 from monai_nanguard.batches.batch import Batch, Field
 from monai_nanguard.tensors.fused import Numbers, Probe, non_finite_kinds
 from monai_nanguard.tensors.memory import can_be_non_finite
+from monai_nanguard.tensors.values import has_channels
 
 _HAVE_MIN_MAX = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _HAVE_MIN_MAX |= {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
@@ -63,7 +64,7 @@ class Measurement:
             spatial = tensor.ndim > (2 if field.role == "target" else 1) and tensor[0].numel() > 1
             if field.role != "other" and spatial and not tensor.is_complex():
                 tensor = tensor if tensor.dtype in _HAVE_MIN_MAX else tensor.float()
-                by_channel = field.role == "target" and tensor.shape[1] <= _MOST_CHANNELS
+                by_channel = tensor.shape[1] <= _MOST_CHANNELS if field.role == "target" else has_channels(tensor[0])
                 axes = tuple(range(1 + by_channel, tensor.ndim))
                 self._extremes.append((field, probe.copy(tensor.amin(axes)), probe.copy(tensor.amax(axes))))
             elif can_be_non_finite(tensor):

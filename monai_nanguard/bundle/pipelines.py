@@ -92,7 +92,7 @@ class Pipelines:
             if keys := [key for key in step.keys if key in wanted]:
                 filler = FillNonFinited(**{"allow_missing_keys": step.allow_missing_keys, **options, "keys": keys})
         elif isinstance(step, LoadImage) and step.image_only:
-            filler = FillNonFinited(**{**options, "keys": "image"}).filler
+            filler = FillNonFinited(**{**options, "keys": "image"}).fillers["image"]
         self.fillers += filler is not None
         return filler
 

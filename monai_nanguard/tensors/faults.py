@@ -61,7 +61,7 @@ class VolumeFault:
         kind: One of `KINDS`.
         text: The fact, as a clause: "153 of 1,071 voxels are NaN, within [0:17, 0:21, 0:3]".
         count: How many voxels are affected. 0 for `empty` and `affine`.
-        box: The start and stop of those voxels on each axis, for `nan`, `inf` and `half_range`.
+        box: The start and stop of those voxels on each axis, unless they are the whole volume.
         advice: What to do about it, in full sentences.
     """
 
@@ -73,7 +73,7 @@ class VolumeFault:
 
 
 def find_faults(
-    array: Any, checks: Collection[str] = KINDS, affine: Any = None, role: Role = "image"
+    array: Any, checks: Collection[str] = KINDS, affine: Any = None, role: Role = "image", channel_wise: bool = False
 ) -> list[VolumeFault]:
     """The faults of one volume, in the order of `KINDS`.
 
@@ -82,6 +82,7 @@ def find_faults(
         checks: The kinds to look for.
         affine: The volume's voxel-to-world matrix, if it has one.
         role: What the volume is to the network. It decides the advice.
+        channel_wise: Whether one blank channel (the first axis) is a fault.
     """
     array = bare(array)
     total = size(array)
@@ -94,8 +95,8 @@ def find_faults(
             faults.append(_located("inf", "infinite", inf, array, lambda part: np.isinf(part) & ~np.isnan(part)))
     if "empty" in checks and not total:
         faults.append(VolumeFault("empty", f"it has no voxels, its shape is {tuple(array.shape)}"))
-    if "blank" in checks and values.is_blank(array):
-        faults.append(VolumeFault("blank", f"it is blank, all {total:,} voxels are {values.probe(array)[0]:g}", total))
+    if "blank" in checks and (blank := _blankness(array, channel_wise)):
+        faults.append(blank)
     if "affine" in checks and affine is not None and (problem := values.affine_fault(affine)):
         faults.append(VolumeFault("affine", f"its affine is {problem}"))
     if "half_range" in checks and not values.fits_half(array):
@@ -105,6 +106,20 @@ def find_faults(
             _located("half_range", what, values.count_where(array, values.beyond_half), array, values.beyond_half)
         )
     return [replace(fault, advice=advice_for(fault.kind, nan + inf, total, role)) for fault in faults]
+
+
+def _blankness(array: Any, channel_wise: bool) -> VolumeFault | None:
+    total = size(array)
+    if values.is_blank(array):
+        return VolumeFault("blank", f"it is blank, all {total:,} voxels are {values.probe(array)[0]:g}", total)
+    if not (channel_wise and array.ndim > 1 and total > len(array)):
+        return None
+    blank = [index for index, channel in enumerate(array) if values.is_blank(channel)]
+    if not blank:
+        return None
+    text = f"channel {blank[0]} is" if len(blank) == 1 else f"channels {', '.join(map(str, blank))} are"
+    box = ((blank[0], blank[-1] + 1), *((0, length) for length in array.shape[1:]))
+    return VolumeFault("blank", f"{text} blank", len(blank) * total // len(array), box)
 
 
 def _located(kind: str, what: str, count: int, array: Any, test: values.Test) -> VolumeFault:

@@ -35,6 +35,7 @@ Test = Callable[[np.ndarray], np.ndarray]
 
 # A device gets a tensor in about 16 slabs: enough to keep their masks small, and too few to slow it by launches.
 _DEVICE_SLABS, _SMALLEST_SLAB, _LARGEST_SLAB = 16, 1 << 12, 1 << 22
+_MOST_CHANNELS = 8
 _FLATTEST_VOXEL = 1e-6  # Volume of a voxel with unit edges. Below it, the axes lie in one plane but for rounding.
 
 
@@ -125,6 +126,11 @@ def is_blank(array: Any) -> bool:
         corner = next(_device_slabs(array[(0,) * array.ndim]))
         return bool(sys.modules["torch"].stack([(slab == corner).all() for slab in _device_slabs(array)]).all())
     return all((block == first).all() for block in blocks(array))
+
+
+def has_channels(array: Any) -> bool:
+    """Whether the first axis is probably that of several channels, each of which holds an image."""
+    return array.ndim > 2 and 1 < len(array) <= _MOST_CHANNELS and size(array) > len(array)
 
 
 def probe(array: Any, count: int = 64) -> np.ndarray:

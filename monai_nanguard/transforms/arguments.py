@@ -50,6 +50,18 @@ def several(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
 
 
+def per_key(keys: Sequence[Hashable], **options: Any) -> dict[Hashable, dict[str, Any]]:
+    """The options for each key. An option is one value for all keys, or a sequence with one value for each key."""
+    chosen: dict[Hashable, dict[str, Any]] = {key: {} for key in keys}
+    for name, value in options.items():
+        values = list(value) if isinstance(value, list | tuple) or np.ndim(value) == 1 else [value] * len(keys)
+        if len(values) != len(keys):
+            raise ArgumentError(f"{name} has {len(values)} values for the {len(keys)} keys {list(keys)}: {value!r}.")
+        for key, own in zip(keys, values, strict=True):
+            chosen[key][name] = own
+    return chosen
+
+
 def key_names(keys: Any) -> tuple[Hashable, ...]:
     """One dictionary key or several, as a tuple without repeats."""
     names = several(keys)

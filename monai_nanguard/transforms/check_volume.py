@@ -14,7 +14,8 @@ from monai.utils import TransformBackends
 from monai_nanguard.errors import ArgumentError, BadVolumeError
 from monai_nanguard.logs import logger
 from monai_nanguard.tensors.faults import KINDS, Role, VolumeFault, describe, find_faults, is_mostly_lost
-from monai_nanguard.tensors.memory import size
+from monai_nanguard.tensors.memory import bare, size
+from monai_nanguard.tensors.values import has_channels, is_blank
 from monai_nanguard.transforms import arguments, volumes
 
 DEFAULT_CHECKS = ("nan", "inf", "empty", "blank", "affine")
@@ -42,14 +43,15 @@ class _LeavesPendingOperations(LazyTrait):
 class CheckVolume(Transform, _LeavesPendingOperations):
     """Checks a volume and passes it on unchanged. A clean one is read once and not copied.
 
-    Blank crops are ordinary, so this belongs before cropping. In a lazy pipeline it sees the voxels from before the
-    pending operations.
+    Blank crops are ordinary, so this belongs before cropping. In a lazy pipeline it applies nothing: it looks at a
+    copy of a pending crop, and otherwise at the voxels from before the pending operations.
 
     Args:
         checks: Any of "nan", "inf", "empty" (no voxels), "blank" (all voxels equal), "affine" (non-finite or
             singular) and "half_range" (a value that float16 cannot hold).
         action: "raise" raises `BadVolumeError`, and "warn" logs its message. "flag" returns a MetaTensor whose
             `meta["issues"]` has the kinds found, joined by commas.
+        channel_wise: One blank channel (the first axis), such as a missing modality, is a fault too.
 
     Example:
         >>> Compose([LoadImage(), CheckVolume(), EnsureChannelFirst(), NormalizeIntensity()])
@@ -57,11 +59,14 @@ class CheckVolume(Transform, _LeavesPendingOperations):
 
     backend = [TransformBackends.TORCH, TransformBackends.NUMPY]
 
-    def __init__(self, checks: Sequence[str] | str = DEFAULT_CHECKS, action: str = "raise") -> None:
+    def __init__(
+        self, checks: Sequence[str] | str = DEFAULT_CHECKS, action: str = "raise", *, channel_wise: bool = False
+    ) -> None:
         self.checks = tuple(arguments.choice("Each of checks", check, KINDS) for check in arguments.several(checks))
         if not self.checks:
             raise ArgumentError(f"checks is empty. Choose from {', '.join(map(repr, KINDS))}.")
         self.action = arguments.choice("action", action, arguments.ACTIONS)
+        self.channel_wise = arguments.switch("channel_wise", channel_wise)
 
     def __call__(self, img: Any, lazy: bool | None = None) -> Any:
         issues = self._check(img)
@@ -70,12 +75,16 @@ class CheckVolume(Transform, _LeavesPendingOperations):
     def _check(self, value: Any, sample: Any = None, key: Hashable = None, is_label: bool = False) -> str:
         """Raise or log as the action says, and return the kinds found."""
         volume = volumes.as_volume(value, "CheckVolume", key)
-        checks = self.checks
+        volume, checks = volumes.current(volume) if volumes.has_pending_crop(volume) else volume, self.checks
         if is_label or not volume.ndim:  # A single number is always constant.
             checks = tuple(check for check in checks if check not in _FINE_IN_A_LABEL)
         meta = volumes.metadata(volume, sample, key)
         role: Role = "target" if is_label else volumes.role_of(key)
-        faults = find_faults(volume, checks, meta.get("affine"), role)
+        # A crop of air is blank, although PET and CT have different values there.
+        by_channel = self.channel_wise or (
+            "blank" in checks and has_channels(volume) and all(map(is_blank, bare(volume)))
+        )
+        faults = find_faults(volume, checks, meta.get("affine"), role, by_channel)
         if faults and self.action != "flag":
             file = volumes.file_of(volume, sample, key)
             channel = min((fault.box[0][0] for fault in faults if fault.box), default=0)
@@ -127,6 +136,7 @@ class CheckVolumed(MapTransform, _LeavesPendingOperations):
         label_keys: The keys that may be empty or blank, and that are never advised to be filled. By default they
             are those that are named as targets, such as `label`, `labels`, `gt` or `lesion_mask`.
         allow_missing_keys: Pass over keys that a sample lacks.
+        channel_wise: One blank channel is a fault too. It is one value for all keys, or a sequence with one for each.
 
     Example:
         >>> Compose([LoadImaged(["image", "label"]), CheckVolumed(["image", "label"]), ...])
@@ -141,19 +151,23 @@ class CheckVolumed(MapTransform, _LeavesPendingOperations):
         action: str = "raise",
         label_keys: KeysCollection | None = None,
         allow_missing_keys: bool = False,
+        *,
+        channel_wise: Sequence[bool] | bool = False,
     ) -> None:
         super().__init__(arguments.key_names(keys), arguments.switch("allow_missing_keys", allow_missing_keys))
-        self.checker = CheckVolume(checks, action)
+        options = arguments.per_key(self.keys, channel_wise=channel_wise)
+        self.checkers = {key: CheckVolume(checks, action, **own) for key, own in options.items()}
+        self.action = action
         named = (key for key in self.keys if volumes.role_of(key) == "target")
         self.label_keys = arguments.several(named if label_keys is None else label_keys)
 
     def __call__(self, data: Mapping[Hashable, Any], lazy: bool | None = None) -> dict[Hashable, Any]:
         sample = volumes.as_dictionary(data, self)
         issues = {
-            key: self.checker._check(sample[key], sample, key, key in self.label_keys)
+            key: self.checkers[key]._check(sample[key], sample, key, key in self.label_keys)
             for key in self.key_iterator(sample)
         }
-        if self.checker.action != "raise":
+        if self.action != "raise":
             sample.update({f"{key}_issues": issues.get(key, "") for key in self.keys})
         return sample
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -87,7 +87,8 @@ class FillNonFinite(Transform):
 class FillNonFinited(MapTransform):
     """Dictionary version of `FillNonFinite`, with the arguments of MONAI's `SignalFillEmptyd` in the same order.
 
-    Writes the number of replaced voxels to `{key}_filled`, which is 0 for a clean or missing entry.
+    Writes the number of replaced voxels to `{key}_filled`, which is 0 for a clean or missing entry. `replacement`,
+    `channel_wise` and `warn_above` take one value for all keys, or a sequence with one value for each key.
 
     Args:
         keys: The entries to fill.
@@ -107,25 +108,28 @@ class FillNonFinited(MapTransform):
         self,
         keys: KeysCollection,
         allow_missing_keys: bool = False,
-        replacement: float | str | None = None,
+        replacement: Sequence[float | str | None] | float | str | None = None,
         *,
-        channel_wise: bool = False,
-        warn_above: float = 0.9,
+        channel_wise: Sequence[bool] | bool = False,
+        warn_above: Sequence[float] | float = 0.9,
     ) -> None:
         super().__init__(arguments.key_names(keys), arguments.switch("allow_missing_keys", allow_missing_keys))
-        if replacement is None and (targets := [key for key in self.keys if volumes.role_of(key) == "target"]):
-            raise ArgumentError(
-                f"FillNonFinited would fill the target {targets[0]!r} with 0, so voxels that nobody labelled would be "
-                "learned as background. Leave that key out and mask its NaN in the loss, or give replacement=."
-            )
-        replacement = 0.0 if replacement is None else replacement
-        self.filler = FillNonFinite(replacement, channel_wise=channel_wise, warn_above=warn_above)
+        self.fillers: dict[Hashable, FillNonFinite] = {}
+        options = {"replacement": replacement, "channel_wise": channel_wise, "warn_above": warn_above}
+        for key, own in arguments.per_key(self.keys, **options).items():
+            if own["replacement"] is None and volumes.role_of(key) == "target":
+                raise ArgumentError(
+                    f"FillNonFinited would fill the target {key!r} with 0, so voxels that nobody labelled would be "
+                    "learned as background. Leave that key out and mask its NaN in the loss, or give replacement=."
+                )
+            value = own.pop("replacement")
+            self.fillers[key] = FillNonFinite(0.0 if value is None else value, **own)
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         sample = volumes.as_dictionary(data, self)
         sample.update({f"{key}_filled": 0 for key in self.keys})
         for key in self.key_iterator(sample):
-            sample[key], sample[f"{key}_filled"] = self.filler._fill(sample[key], sample, key)
+            sample[key], sample[f"{key}_filled"] = self.fillers[key]._fill(sample[key], sample, key)
         return sample
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from monai.config import KeysCollection
@@ -12,11 +13,14 @@ from monai.utils import TransformBackends
 
 from monai_nanguard.tensors.blankness import is_nearly_blank
 from monai_nanguard.tensors.memory import bare, size
+from monai_nanguard.tensors.values import has_channels
 from monai_nanguard.transforms import arguments, volumes
 
 
 class FlagZeroInput(Transform):
     """Tells whether a volume is blank: all its voxels are equal, as in a crop of air or padding, or it has none.
+
+    Each channel may have its own constant, as PET and CT have in air.
 
     A call passes the voxels on, as a MetaTensor with the answer in `meta["is_blank"]`. The method `is_blank` returns
     the answer alone. A few probes settle it for most volumes.
@@ -50,17 +54,18 @@ class FlagZeroInput(Transform):
     def is_blank(self, img: Any) -> bool:
         """Whether the volume is blank by this transform's settings."""
         array = bare(volumes.current(volumes.as_volume(img, "FlagZeroInput")))
+        is_blank = partial(is_nearly_blank, zeros_only=self.zeros_only, atol=self.atol)
         parts = array if self.channel_wise and array.ndim > 1 and size(array) else [array]
-        return any(
-            is_nearly_blank(part, zeros_only=self.zeros_only, atol=self.atol, min_foreground=self.min_foreground)
-            for part in parts
-        )
+        if any(is_blank(part, min_foreground=self.min_foreground) for part in parts):
+            return True
+        return has_channels(array) and all(map(is_blank, array))
 
 
 class FlagZeroInputd(MapTransform):
     """Dictionary version of `FlagZeroInput`, for use after cropping.
 
-    Writes the bool `{key}_is_blank`, which is False for a missing entry.
+    Writes the bool `{key}_is_blank`, which is False for a missing entry. Each option but the last takes one value for
+    all keys, or a sequence with one value for each key.
 
     Args:
         keys: The entries to look at.
@@ -80,23 +85,25 @@ class FlagZeroInputd(MapTransform):
         self,
         keys: KeysCollection,
         *,
-        zeros_only: bool = False,
-        atol: float = 0.0,
-        min_foreground: float = 0.0,
-        channel_wise: bool = False,
+        zeros_only: Sequence[bool] | bool = False,
+        atol: Sequence[float] | float = 0.0,
+        min_foreground: Sequence[float] | float = 0.0,
+        channel_wise: Sequence[bool] | bool = False,
         allow_missing_keys: bool = False,
     ) -> None:
         super().__init__(arguments.key_names(keys), arguments.switch("allow_missing_keys", allow_missing_keys))
-        self.flagger = FlagZeroInput(
-            zeros_only=zeros_only, atol=atol, min_foreground=min_foreground, channel_wise=channel_wise
+        options = arguments.per_key(
+            self.keys, zeros_only=zeros_only, atol=atol, min_foreground=min_foreground, channel_wise=channel_wise
         )
+        self.flaggers = {key: FlagZeroInput(**own) for key, own in options.items()}
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         sample = volumes.as_dictionary(data, self)
         sample.update({f"{key}_is_blank": False for key in self.keys})
         for key in self.key_iterator(sample):
             sample[key] = volumes.current(sample[key])
-            sample[f"{key}_is_blank"] = self.flagger.is_blank(volumes.as_volume(sample[key], "FlagZeroInput", key))
+            volume = volumes.as_volume(sample[key], "FlagZeroInput", key)
+            sample[f"{key}_is_blank"] = self.flaggers[key].is_blank(volume)
         return sample
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 from monai.transforms.lazy.functional import apply_pending
+from monai.utils import TraceKeys
 
 from monai_nanguard.errors import ArgumentTypeError
 from monai_nanguard.logs import printable
@@ -114,6 +115,12 @@ def noted(volume: Any, name: str, value: str | bool) -> MetaTensor:
         result = MetaTensor(array)
     result.meta[name] = value
     return result
+
+
+def has_pending_crop(volume: Any) -> bool:
+    """Whether a lazy transform has put off a crop, after which the volume may be blank or may have lost its NaN."""
+    pending = volume.pending_operations if isinstance(volume, MetaTensor) else ()
+    return any("Crop" in str(operation.get(TraceKeys.CLASS_NAME)) for operation in pending)
 
 
 def current(volume: Any) -> Any:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from monai.data import MetaTensor
-from monai.transforms import Compose, CropForegroundd, LoadImaged, NormalizeIntensityd
+from monai.transforms import Compose, CropForegroundd, EnsureTyped, LoadImaged, NormalizeIntensityd, RandSpatialCropd
 
 from monai_nanguard import BadVolumeError, CheckVolume, CheckVolumeD, CheckVolumed, CheckVolumeDict, NanGuardError
 from tests.tensors.volumes import volumes
@@ -145,3 +145,27 @@ def test_the_first_of_several_files_is_not_blamed_for_another(tmp_path):
         CheckVolumed("image")(load({"image": [good, good, bad]}))
     with pytest.raises(BadVolumeError, match=r"bad.nii.gz, key 'image'"):
         CheckVolumed("image")(load({"image": [bad, good]}))
+
+
+def test_one_blank_modality_is_named_by_its_channel():
+    image = torch.rand(4, 6, 6, 6)
+    image[2] = 0
+    assert (
+        CheckVolumed(["a", "b"], action="flag", channel_wise=[False, True])({"a": image, "b": image})["a_issues"] == ""
+    )
+    with pytest.raises(BadVolumeError, match="key 'b': channel 2 is blank"):
+        CheckVolumed(["a", "b"], channel_wise=[False, True])({"a": image, "b": image})
+    with pytest.raises(BadVolumeError, match="channels 0, 1 are blank"):
+        CheckVolume()(torch.stack([torch.zeros(6, 6, 6), torch.full((6, 6, 6), -1000.0)]))
+
+
+def test_a_lazy_pipeline_has_its_crops_checked_as_an_eager_one_has():
+    image = torch.rand(1, 24, 8, 8)
+    image[:, :10] = 0
+
+    def issues(lazy):
+        steps = [EnsureTyped("image"), RandSpatialCropd("image", (6, 8, 8)), CheckVolumed("image", action="flag")]
+        pipeline = Compose(steps, lazy=lazy).set_random_state(0)
+        return [pipeline({"image": image})["image_issues"] for _ in range(30)]
+
+    assert "blank" in issues(False) and issues(True) == issues(False)

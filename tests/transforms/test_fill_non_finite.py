@@ -119,3 +119,15 @@ def test_the_warning_share_is_per_channel_and_can_be_switched_off(caplog):
 def test_wrong_arguments_are_refused_at_once(options, message):
     with pytest.raises(NanGuardError, match=message):
         FillNonFinited("image", **options)
+
+
+def test_each_key_is_filled_with_its_own_replacement():
+    volume = torch.tensor([[np.nan, 3.0, 5.0]])
+    filled = FillNonFinited(["ct", "pet", "adc"], replacement=[-1000, None, "min"])(
+        dict.fromkeys(["ct", "pet", "adc"], volume)
+    )
+    assert [filled[key][0, 0].item() for key in ("ct", "pet", "adc")] == [-1000, 0, 3]
+    with pytest.raises(ValueError, match="replacement has 2 values for the 3 keys"):
+        FillNonFinited(["ct", "pet", "adc"], replacement=[-1000, 0.0])
+    with pytest.raises(ValueError, match="target 'label'"):
+        FillNonFinited(["ct", "label"], replacement=[-1000, None])

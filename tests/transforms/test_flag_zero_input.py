@@ -82,3 +82,11 @@ def test_a_missing_key_still_gets_its_flag():
 def test_wrong_arguments_are_refused_at_once(options):
     with pytest.raises(NanGuardError, match=f"{next(iter(options))} must be"):
         FlagZeroInputd("image", **options)
+
+
+def test_air_is_blank_although_pet_and_ct_have_different_values_there():
+    air = torch.stack([torch.zeros(6, 6, 6), torch.full((6, 6, 6), -1000.0)])
+    no_uptake = torch.stack([torch.zeros(6, 6, 6), torch.rand(6, 6, 6)])
+    flag = FlagZeroInputd(["a", "b", "c", "age_and_sex"], channel_wise=[False, False, True, False])
+    flags = flag({"a": air, "b": no_uptake, "c": no_uptake, "age_and_sex": torch.tensor([63.0, 1.0])})
+    assert [flags[f"{key}_is_blank"] for key in flag.keys] == [True, False, True, False]
