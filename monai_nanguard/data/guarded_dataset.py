@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset, Subset
 
-from monai_nanguard.data.failures import case_name, reason_for
+from monai_nanguard.data.unreadable import case_name, reason_for
 from monai_nanguard.data.replacements import Replacement, SharedCounts
 from monai_nanguard.errors import ArgumentTypeError, NanGuardError
 from monai_nanguard.logs import logger, printable

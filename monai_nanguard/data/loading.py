@@ -62,7 +62,7 @@ def listed_paths(batch: Any) -> list[str]:
     first = _first_tensor(batch)
     if first is None or first not in _sources or "monai" not in sys.modules:
         return []
-    from monai_nanguard.data.failures import listed_path  # Here, since importing MONAI takes seconds.
+    from monai_nanguard.data.unreadable import listed_path  # Here, since importing MONAI takes seconds.
 
     dataset, indices = _sources[first]
     return [listed_path(dataset, index) if hasattr(index, "__index__") else "" for index in indices]
@@ -136,7 +136,7 @@ class _SurvivingIterator:
 
 
 def _load_one_by_one(loader: Any, indices: Any, error: Exception) -> Any:
-    from monai_nanguard.data.failures import case_name, reason_for  # Here, since importing MONAI takes seconds.
+    from monai_nanguard.data.unreadable import case_name, reason_for  # Here, since importing MONAI takes seconds.
 
     is_batched = loader.batch_sampler is not None
     samples, unloaded = {}, []
