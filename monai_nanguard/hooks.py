@@ -14,6 +14,7 @@ import torch
 from torch.compiler import is_compiling
 
 from monai_nanguard import torch_compat
+from monai_nanguard.imports import when_imported
 from monai_nanguard.patching import Undo
 from monai_nanguard.torch_compat import never_compiled, skip_frame_in_compile
 
@@ -40,6 +41,7 @@ _patch_lock = threading.RLock()
 
 
 _UNGUARDED = object()  # The scope of the handlers that hear every thread without a guard.
+_EVERY_THREAD, _NOBODY = object(), object()
 
 
 class _Thread(threading.local):
@@ -79,6 +81,16 @@ def earlier_handlers_muted() -> Iterator[None]:
         _thread.scope = outer
 
 
+@contextmanager
+def all_handlers_muted() -> Iterator[None]:
+    """Inside, this thread's calls reach no handler, not even one that hears every thread."""
+    outer, _thread.scope = _thread.scope, _NOBODY
+    try:
+        yield
+    finally:
+        _thread.scope = outer
+
+
 class _Patch:
     """One function of a class or module, routed through handlers."""
 
@@ -93,7 +105,7 @@ class _Patch:
             if not is_compiling():
                 scope = _thread.scope
                 for own, handler in self.handlers:
-                    if own is scope:
+                    if own is scope or (own is _EVERY_THREAD and scope is not _NOBODY):
                         call = partial(handler, call)
             return call(*args, **kwargs)
 
@@ -163,14 +175,26 @@ def _add_handler(
     patch.install()
 
 
-def intercept(undo: list[Undo], owner: Any, name: str, handler: Callable[..., Any]) -> None:
+def intercept(
+    undo: list[Undo], owner: Any, name: str, handler: Callable[..., Any], on_all_threads: bool = False
+) -> None:
     """Until `undo` is run, this thread's calls of `owner.name(...)` become `handler(original, ...)`."""
     with _patch_lock:
         patch = _patches.get((owner, name))
         # The same wrapper is used again where it can be, since a new one would make torch.compile start over.
         if patch is None or not (patch.handlers or vars(owner)[name] in (patch.original, patch.routed)):
             patch = _patches[owner, name] = _Patch(owner, name)
-        _add_handler(undo, patch, handler)
+        _add_handler(undo, patch, handler, _EVERY_THREAD if on_all_threads else None)
+
+
+def intercept_when_imported(undo: list[Undo], module: str, kind: str, name: str, handler: Callable[..., Any]) -> None:
+    """`intercept` for a method of a class whose module the program may import later, or never."""
+
+    def install(imported: Any) -> None:
+        if name in vars(getattr(imported, kind, object)):
+            intercept(undo, getattr(imported, kind), name, handler)
+
+    when_imported(undo, module, install)
 
 
 def before_any_optimizer(undo: list[Undo], handler: Callable[[Any, Any, Any], Any]) -> None:

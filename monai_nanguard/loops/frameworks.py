@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -17,29 +17,20 @@ from monai_nanguard.patching import Undo, undoing
 _WRITERS = ("torch.utils.tensorboard.writer", "tensorboardX.writer")
 _WRITES = ("add_scalar", "add_scalars", "add_histogram")
 _LEFT_ALONE = {
-    "monai_nanguard.inferers.guarded_inferer": ("GuardedInferer", ("__call__",)),  # It guards itself.
-    "monai.optimizers.lr_finder": ("LearningRateFinder", ("range_test",)),  # These two diverge on purpose.
-    "torch_lr_finder.lr_finder": ("LRFinder", ("range_test",)),
+    "monai_nanguard.inferers.guarded_inferer": ("GuardedInferer", "__call__"),  # It guards itself.
+    "monai.optimizers.lr_finder": ("LearningRateFinder", "range_test"),  # These two diverge on purpose.
+    "torch_lr_finder.lr_finder": ("LRFinder", "range_test"),
 }
-
-
-def intercepting(undo: list[Undo], kind: str, names: Sequence[str], handler: Any) -> Callable[[ModuleType], None]:
-    """A function that routes some methods of a module's class through the handler."""
-
-    def install(module: ModuleType) -> None:
-        for name in set(names) & set(vars(getattr(module, kind, object))):
-            hooks.intercept(undo, getattr(module, kind), name, handler)
-
-    return install
 
 
 def install(undo: list[Undo], guard: GuardState) -> None:
     trainers = _Trainers(guard)
     for module, (kind, names) in TRAINERS.items():
         handler = trainers.run_engine if kind == "Engine" else trainers.run_lightning
-        when_imported(undo, module, intercepting(undo, kind, names, handler))
-    for module, (kind, names) in _LEFT_ALONE.items():
-        when_imported(undo, module, intercepting(undo, kind, names, _left_alone))
+        for name in names:
+            hooks.intercept_when_imported(undo, module, kind, name, handler)
+    for module, (kind, name) in _LEFT_ALONE.items():
+        hooks.intercept_when_imported(undo, module, kind, name, _left_alone)
     for module in _WRITERS:
         when_imported(undo, module, partial(_make_safe, undo))
 
