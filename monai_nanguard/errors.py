@@ -8,6 +8,11 @@ class NanGuardError(Exception):
 class BadVolumeError(NanGuardError):
     """A volume failed a check. The message names the file, the key, the fault and what to do."""
 
+    # For the guard, where the error has not left its process: the check that failed, the volume's key and its file.
+    kind = ""
+    key: str | None = None
+    file: str | None = None
+
 
 class TrainingStopped(NanGuardError):
     """A guard stopped the run. The message says why, and describes the last incident."""

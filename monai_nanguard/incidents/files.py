@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from monai_nanguard.errors import NanGuardError
-from monai_nanguard.incidents.records import Incident, Origin, Point, Run, Sample, Tally
+from monai_nanguard.incidents.records import AffectedFile, Incident, Origin, Point, Run, Sample, Tally
 from monai_nanguard.logs import logger
 
 FORMAT = 1
@@ -51,6 +51,10 @@ class OutputFolder:
     def add_incident(self, incident: Incident, rank: int) -> None:
         name = "alerts" if incident.action == "warned" else "incidents"
         self._append(f"{name}.{rank}.jsonl" if rank else f"{name}.jsonl", dataclasses.asdict(incident))
+
+    def add_file(self, file: AffectedFile, rank: int) -> None:
+        record = {name: value for name, value in vars(file).items() if name not in ("channels", "is_told")}
+        self._append(f"files.{rank}.jsonl" if rank else "files.jsonl", record)
 
     def add_history(self, run: str, points: Sequence[Point], tally: Tally) -> None:
         """Append the points since the last call, and the counts so far."""

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 
+from monai_nanguard.incidents.file_log import FileLog
 from monai_nanguard.incidents.files import OutputFolder
 from monai_nanguard.incidents.records import Incident, Point, Tally, some
 from monai_nanguard.incidents.summary import (
@@ -51,6 +52,9 @@ class IncidentLog:
     saved_batches: int = 0
     saved_states: set[object] = field(default_factory=set)
     _callback_failed: bool = False
+
+    def __post_init__(self) -> None:
+        self.files = FileLog(self.folder)
 
     def add(self, incident: Incident) -> None:
         kept = self.alerts if incident.action == "warned" else self.incidents

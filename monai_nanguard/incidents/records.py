@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from monai_nanguard.logs import printable
 
 TRACE_KEY = "nanguard_trace"  # Where a traced pipeline leaves the story that an incident quotes.
+TRAINING, VALIDATION, INFERENCE = "training", "validation", "inference"  # What a sample is used for.
+FAULTS_OF_FILES = {"nan": "nan", "inf": "inf", "empty": "empty", "blank": "blank", "half_range": "range"}  # By check.
 WEAK_CAUSES = ("unknown", "transient")  # These say that nothing was shown.
 
 
@@ -21,21 +23,51 @@ class Story(str):
     Attributes:
         files: For each key that something happened to, the file that was at fault. A bare array has the key "".
         fixes: For each key that was left with NaN or Inf, what to do about it.
+        lost: The files whose NaN became most of an image, and was then hidden or filled.
     """
 
     files: dict[str, str]
     fixes: dict[str, str]
+    lost: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Sample:
-    """A sample at fault: its `index` in the batch, and its path as loaded, if the batch carries one."""
+    """A sample at fault: its `index` in the batch and, where they are known, its file and its index in the dataset."""
 
     index: int
     name: str | None = None
+    dataset_index: int | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         return by_file([self])[0]
+
+
+@dataclass(frozen=True)
+class AffectedFile:
+    """A file that was damaged, filled or blank, and what was done about it.
+
+    Attributes:
+        name: Its path as loaded, or whatever else the sample is known by.
+        index: The sample's index in its dataset.
+        fault: `"unreadable"`, `"nan"`, `"inf"`, `"empty"`, `"blank"` or `"range"`.
+        reason: One line on what is wrong, which starts with the name.
+        use: `"training"`, `"validation"` or `"inference"`.
+        action: `"replaced"`, `"skipped"`, `"excluded"`, `"filled"` or `"none"`.
+        times: How often.
+        is_told: Whether whoever left this note has logged it already.
+        channels: In a transform's note, whether each channel had the fault. Each may come from a file of its own.
+    """
+
+    name: str | None
+    index: int | None
+    fault: str
+    reason: str = field(default="", compare=False)
+    use: str = ""
+    action: str = "none"
+    times: int = 1
+    is_told: bool = field(default=False, compare=False)
+    channels: tuple[bool, ...] = field(default=(), compare=False)
 
 
 def by_file(samples: Iterable[Sample]) -> list[str]:

@@ -85,8 +85,10 @@ class CheckVolume(Transform, _LeavesPendingOperations):
             "blank" in checks and has_channels(volume) and all(map(is_blank, bare(volume)))
         )
         faults = find_faults(volume, checks, meta.get("affine"), role, by_channel)
+        if faults and self.action != "raise" and not (faults[0].kind == "blank" and volumes.is_crop(volume)):
+            volumes.leave_note(volume, sample, key, faults[0].kind, "none")
         if faults and self.action != "flag":
-            file = volumes.file_of(volume, sample, key)
+            file = loaded = volumes.file_of(volume, sample, key)
             channel = min((fault.box[0][0] for fault in faults if fault.box), default=0)
             if file and channel and _may_be_stacked(meta):
                 file += f" (or the file loaded with it as channel {channel})"
@@ -96,7 +98,9 @@ class CheckVolume(Transform, _LeavesPendingOperations):
             if key not in (None, "image") and any(fault.kind in _FINE_IN_A_LABEL for fault in faults):
                 message += f"\nIf {key!r} is a label, add it to label_keys: labels may be empty or blank."
             if self.action == "raise":
-                raise BadVolumeError(message)
+                error = BadVolumeError(message)
+                error.kind, error.key, error.file = faults[0].kind, None if key is None else str(key), loaded or None
+                raise error
             logger.warning(message)
         return ",".join(fault.kind for fault in faults)
 

@@ -56,6 +56,7 @@ class FillNonFinite(Transform):
         volume = volumes.as_volume(value, "FillNonFinite", key)
         if values.all_finite(volume):
             return value, 0
+        volumes.leave_note(volume, sample, key, "nan" if values.count_non_finite(volume)[0] else "inf", "filled")
         array: Any = volume if isinstance(volume, torch.Tensor) else np.asarray(volume)
         if isinstance(array, torch.Tensor):
             array = (array.as_tensor() if isinstance(array, MetaTensor) else array).to_dense()

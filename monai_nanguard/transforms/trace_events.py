@@ -64,6 +64,17 @@ class TraceEvent:
     dtype: str = ""
 
     @property
+    def is_total(self) -> bool:
+        """Whether NaN or Inf now make up the whole image, a whole channel or, from a few voxels, its foreground."""
+        bad, voxels = self.after.bad, self.after.voxels
+        if self.kind not in ("file", "input", "spread") or bad < 2 or self.source is not None:
+            return False
+        fills_channels = any(bad * channels == voxels for channels in range(2, 9)) and bad >= 8 * self.before.bad
+        return bad == voxels or (
+            self.kind == "spread" and (fills_channels or (bad >= 100 * self.before.bad and 20 * bad >= voxels))
+        )
+
+    @property
     def text(self) -> str:
         """The event as a clause, without file and key."""
         who = f"{self.transform} (position {self.position})"
@@ -109,9 +120,18 @@ def as_story(events: Sequence[TraceEvent], earlier: str = "") -> str:
     first = {group[0].key: group[0] for group in _by_key(unfixed(events))}
     told.files = {group[0].key or "": group[0].file for group in _by_key(events) if group[0].file}
     told.fixes = {key or "": advice(first.get(event.source or key, event)) for key, event in first.items()}
+    told.lost = tuple(group[0].file for group in _by_key(events) if _is_lost(group))
     if isinstance(earlier, Story):
+        told.lost += earlier.lost
         told.files, told.fixes = {**told.files, **earlier.files}, {**told.fixes, **earlier.fixes}
     return told
+
+
+def _is_lost(events: Sequence[TraceEvent]) -> bool:
+    """Whether the NaN that an image came with took it over, and then went away. The image is then finite and wrong."""
+    came_with_nan = events[0].kind in ("file", "input") and events[0].fault in ("nan", "inf")
+    is_gone = any(event.kind in ("hid", "filled") and not event.cropped for event in events)
+    return came_with_nan and is_gone and role_of(events[0].key) != "target" and any(event.is_total for event in events)
 
 
 def unfixed(events: Sequence[TraceEvent]) -> list[TraceEvent]:

@@ -103,11 +103,14 @@ class TracedCompose(Compose, Wrapper):
     R = _forwarded("R")
     _lazy = _forwarded("_lazy")
 
-    def __init__(self, original: Compose, keys: tuple[Hashable, ...] | None, action: str) -> None:
+    def __init__(
+        self, original: Compose, keys: tuple[Hashable, ...] | None, action: str, in_cache: bool = True
+    ) -> None:
         # Compose.__init__ would seed the transforms anew.
         self.original = original
         self.keys = keys
         self.action = action
+        self.in_cache = in_cache  # Whether the part that a dataset caches is traced too, and so stores its history.
         self._mentioned: set[tuple[Hashable, str]] = set()
 
     def set_random_state(self, seed: int | None = None, state: np.random.RandomState | None = None) -> Compose:
@@ -115,7 +118,7 @@ class TracedCompose(Compose, Wrapper):
         return self
 
     def flatten(self) -> Compose:
-        return TracedCompose(self.original.flatten(), self.keys, self.action)
+        return TracedCompose(self.original.flatten(), self.keys, self.action, self.in_cache)
 
     def inverse(self, data: Any) -> Any:
         return self.original.inverse(data)
@@ -124,10 +127,13 @@ class TracedCompose(Compose, Wrapper):
         self, input_: Any, start: int = 0, end: int | None = None, threading: bool = False, lazy: bool | None = None
     ) -> Any:
         # A subclass's own `__call__` may not take the arguments that its callers never use.
-        options = {"start": start or None, "end": end, "threading": threading or None, "lazy": lazy}
+        given = {"start": start or None, "end": end, "threading": threading or None, "lazy": lazy}
+        options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+        if threading and not self.in_cache:  # Only MONAI's caches pass `threading`.
+            return self.original(input_, **options)
         watch = Watch(self.keys)
         try:
-            result, histories = self._run(watch, input_, **{k: v for k, v in options.items() if v is not None})
+            result, histories = self._run(watch, input_, **options)
         except Exception as error:
             if self.action == "raise" and (message := _complaint(watch.histories)):
                 raise BadVolumeError(message) from error

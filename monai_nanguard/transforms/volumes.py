@@ -13,10 +13,15 @@ from monai.transforms.lazy.functional import apply_pending
 from monai.utils import TraceKeys
 
 from monai_nanguard.errors import ArgumentTypeError
+from monai_nanguard.incidents import notes
+from monai_nanguard.incidents.records import FAULTS_OF_FILES, AffectedFile
 from monai_nanguard.logs import printable
 from monai_nanguard.tensors.faults import Role
 from monai_nanguard.tensors.keys import INPUT_KEYS, is_target
-from monai_nanguard.tensors.memory import is_array
+from monai_nanguard.tensors.memory import bare, is_array
+from monai_nanguard.tensors.values import all_finite
+
+_MOST_FILES = 16  # Under one key.
 
 
 def is_volume(value: Any) -> bool:
@@ -87,6 +92,25 @@ def file_of(volume: Any, sample: Any = None, key: Hashable = None) -> str:
     """The path that the volume was loaded from, or "" if it has been lost. A batch has no single path."""
     name = metadata(volume, sample, key).get("filename_or_obj") or metadata(None, sample, key).get("filename_or_obj")
     return "" if isinstance(name, list | tuple) and len(name) > 1 else path_in(name)
+
+
+def leave_note(volume: Any, sample: Any, key: Hashable, kind: str, action: str) -> None:
+    """Tell whichever guard reads this sample's loader that its file has a fault of this kind."""
+    if kind not in FAULTS_OF_FILES:
+        return
+    channels = bare(volume) if kind in ("nan", "inf") and volume.ndim > 2 and len(volume) <= _MOST_FILES else ()
+    bad = tuple(not all_finite(channel) for channel in channels)
+    notes.leave(
+        AffectedFile(file_of(volume, sample, key) or None, None, FAULTS_OF_FILES[kind], action=action, channels=bad)
+    )
+
+
+def is_crop(volume: Any) -> bool:
+    """Whether a crop has been applied to the volume, so that it may be blank although its file is not."""
+    applied = volume.applied_operations if isinstance(volume, MetaTensor) else ()
+    return any(
+        "Crop" in str(operation.get(TraceKeys.CLASS_NAME)) for operation in applied if isinstance(operation, Mapping)
+    )
 
 
 def subject(file: str, key: Hashable = None) -> str:
