@@ -66,7 +66,8 @@ class Options:
         on_incident: Called with each incident and alert. An error in it never ends the run.
         finite_faults: For a spike, a collapse or a stall with finite numbers. `"act"` undoes harm that was shown,
             `"warn"` gives an alert instead, and `"ignore"` does not look.
-        bad_cases: `"exclude"` leaves a damaged case out of a validation. `"void"` gives that validation no score.
+        bad_cases: `"exclude"` gives a damaged sample a substitute in training and in a plain loop's validation, and
+            leaves it out of an evaluator's. `"void"` only names the file, and gives that validation no score.
             The policy `"stop"` stops at such a case, unless you pass `"exclude"` yourself.
         save_state: Saves what `replay_incident` needs in `output_dir`, for the first three distinct incidents.
             It copies the weights and the optimizers' state before each step, and the files are patient data.
@@ -132,6 +133,10 @@ class Options:
     def raises(self) -> bool:
         """Whether an engine or a trainer raises after a stop, or after an inference that lacks a case."""
         return self.policy != "stop" if self.raise_on_stop is None else self.raise_on_stop
+
+    @property
+    def gives_substitutes(self) -> bool:
+        return self.bad_cases == "exclude" and self.policy != "stop"
 
     def checked(self, output: Any) -> Any:
         """The part of a step's output that must be finite."""

@@ -5,10 +5,12 @@ tests/test_torch_compat.py holds torch to this contract, and `check_torch` tells
 
 from __future__ import annotations
 
+import traceback
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from operator import attrgetter
 from typing import Any, TypeVar, cast
@@ -27,7 +29,11 @@ _PRIVATE_NAMES = (
     *("_C.DisableTorchFunction", "_C.DisableTorchFunctionSubclass", "_C._group_tensors_by_device_and_dtype"),
     *("_C._current_autograd_node", "autograd._get_sequence_nr", "_C._are_functorch_transforms_active"),
     *("_C._pop_torch_function_stack", "_C._push_on_torch_function_stack", "_C._len_torch_function_stack"),
-    *("nn.Module._call_impl", "utils.data.DataLoader._get_iterator", "utils.data.dataloader._BaseDataLoaderIter"),
+    *(
+        "nn.Module._call_impl",
+        "utils.data.DataLoader._get_iterator",
+        "utils.data.dataloader._BaseDataLoaderIter._next_data",
+    ),
     *("utils._python_dispatch.TorchDispatchMode", "nn.parallel.DistributedDataParallel._pre_forward"),
 )
 
@@ -134,11 +140,28 @@ def loader_iterator() -> type:
     return import_module("torch.utils.data.dataloader")._BaseDataLoaderIter
 
 
-MAKE_ITERATOR = "_get_iterator"  # This method of a DataLoader lies below the thread of MONAI's ThreadDataLoader.
+def has_stock_iterator(loader: Any) -> bool:
+    return type(loader)._get_iterator is torch.utils.data.DataLoader._get_iterator and "_get_iterator" not in vars(
+        loader
+    )
 
 
-def iterator_maker() -> Any:
-    return getattr(torch.utils.data.DataLoader, MAKE_ITERATOR)
+def set_persistent_sampler(loader: Any, sampler: Any) -> None:
+    """Give the next pass of a loader whose workers outlast a pass this source of indices."""
+    if loader._iterator is not None:
+        loader._iterator._index_sampler = sampler
+
+
+def route_batches(iterator: Any, handler: Callable[[Callable[[], Any]], Any]) -> None:
+    """Let a loader's iterator yield `handler(fetch)`. The reference is weak: its workers end when it is dropped."""
+    known = weakref.ref(iterator)
+    iterator._next_data = lambda: handler(partial(type(known())._next_data, known()))  # type: ignore[union-attr]
+
+
+def is_from_dataset(error: BaseException, has_workers: bool) -> bool:
+    """Whether a loader's error comes from making a batch, and not from its sampler, a timeout or a dead worker."""
+    frames = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return frames[-1].co_name == "reraise" if has_workers else any(code.co_name == "fetch" for code in frames)
 
 
 # GradScaler and autocast. The scaler's public `state_dict` would wait for the device on every step.

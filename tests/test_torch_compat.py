@@ -45,7 +45,9 @@ def test_modules_and_loaders():
     assert torch_compat.uncompiled(torch.compile(module, backend="eager")) is module
     module.compile(backend="eager")
     assert torch_compat.is_compiled(module)
-    assert list(torch_compat.iterator_maker()(torch.utils.data.DataLoader([7], batch_size=None))) == [7]
+    loader = torch.utils.data.DataLoader([7], batch_size=None)
+    torch_compat.route_batches(iterator := iter(loader), lambda fetch: fetch() + 1)
+    assert torch_compat.has_stock_iterator(loader) and list(iterator) == [8]
     assert isinstance(iter(torch.utils.data.DataLoader([1])), torch_compat.loader_iterator())
 
 

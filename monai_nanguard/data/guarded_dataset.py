@@ -5,19 +5,22 @@ from __future__ import annotations
 import logging
 import math
 import operator
-import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset, Subset
 
-from monai_nanguard.data.unreadable import case_name, reason_for
+from monai_nanguard.data import mending, unreadable
+from monai_nanguard.data.listing import first_file
 from monai_nanguard.data.replacements import Replacement, SharedCounts
+from monai_nanguard.data.substitutes import others
 from monai_nanguard.errors import ArgumentTypeError, NanGuardError
+from monai_nanguard.incidents import notes
+from monai_nanguard.incidents.records import AffectedFile
 from monai_nanguard.logs import logger, printable
 from monai_nanguard.transforms import arguments
 
-_FAILED = object()
 _NO_COINCIDENCE = 1e-9
 _REASONS_SHOWN = 5
 
@@ -27,7 +30,7 @@ class GuardedDataset(Dataset):
 
     It first draws the same case again, since a blank crop is bad luck. If every draw fails, the case is bad and another
     one is served. A `LinAlgError`, or a distribution that refuses NaN, Inf or a scale of 0, is a failure too. Any other
-    exception passes through. Do not use it for validation, where it would flatter the score.
+    exception passes through. Under a guard, a validation on an engine and an inference get no other case.
 
     Args:
         dataset: A dataset with a length, such as MONAI's `Dataset`, `CacheDataset` or `PersistentDataset`. Its public
@@ -59,7 +62,7 @@ class GuardedDataset(Dataset):
     @property
     def replacements(self) -> list[Replacement]:
         """The cases that were redrawn or replaced so far, and why, in this process and in its DataLoader workers."""
-        return [self._counts.record(index, case_name(self.dataset, index)) for index in self._counts.failed_cases()]
+        return [self._counts.record(index, self._name(index)) for index in self._counts.failed_cases()]
 
     def __len__(self) -> int:
         length = len(self.dataset)
@@ -80,53 +83,50 @@ class GuardedDataset(Dataset):
         if not -len(cases) <= operator.index(index) < len(cases):
             raise IndexError(f"Index {index} is out of range for {len(cases)} cases.")
         index = cases[index]
-        sample = self._draw(index)
-        return self._substitute_for(index) if sample is _FAILED else sample
+        sample, damage = self._draw(index)
+        return self._substitute_for(index, damage) if damage else sample
 
-    def _draw(self, index: int) -> Any:
-        """A sample of this case, or `_FAILED`."""
-        reason = None
-        for _ in range(1 + self.redraws):
+    def _name(self, index: int) -> str:
+        return first_file(self.dataset, index) or f"case {index}"
+
+    def _draw(self, index: int) -> tuple[Any, AffectedFile | None]:
+        """A sample of this case, or what is wrong with the case if every draw fails."""
+        damage = None
+        for draws_left in range(self.redraws, -1, -1):
             try:
                 sample = self.dataset[index]
             except Exception as error:
-                reason = reason_for(error, case_name(self.dataset, index))
-                if reason is None:
+                # A guard that loads a batch again chooses by itself whether another case may be served.
+                if not unreadable.is_surely_damage(error) or (mending.thread.is_mending and not draws_left):
                     raise
-                self._counts.note_reason(index, reason)
+                damage = unreadable.describe(error, self.dataset, index)
+                self._counts.note_reason(index, damage.reason)
                 continue
             self._counts.mark(index, is_bad=False)
-            if reason is not None:
+            if damage:
                 # Where a fifth of all crops are blank, a line for each would drown the log.
                 level = logging.INFO if self._counts.note_redraw(index) == 1 else logging.DEBUG
-                logger.log(level, f"Drew case {index} again: {reason}")
-            return sample
+                logger.log(level, f"Drew case {index} again: {damage.reason}")
+            return sample, None
         self._counts.mark(index, is_bad=True)
-        return _FAILED
+        return None, damage
 
-    def _substitute_for(self, index: int) -> Any:
-        failed = [index]
-        others = self._others(index)
-        while not self._too_many_bad(random_failures=len(failed) - 1) and (other := next(others, None)) is not None:
-            sample = self._draw(other)
-            if sample is not _FAILED:
-                name = printable(case_name(self.dataset, other))
+    def _substitute_for(self, index: int, damage: AffectedFile) -> Any:
+        failed, candidates = [index], others(index, range(len(self)), self.seed)
+        while not self._too_many_bad(len(failed) - 1) and (other := next(candidates, None)) is not None:
+            sample, own_damage = self._draw(other)
+            if own_damage is None:
                 for bad in failed:
                     self._counts.note_replacement(bad, other)
-                    logger.warning(f"Replaced case {bad} with {name}: {self._counts.reason(bad)}")
+                    logger.warning(
+                        f"Replaced case {bad} with {printable(self._name(other))}: {self._counts.reason(bad)}"
+                    )
+                notes.leave(replace(damage, index=None, action="replaced", is_told=True))
                 return sample
             failed.append(other)
         for bad in failed:
             self._counts.note_replacement(bad, None)
         raise NanGuardError(self._complaint())
-
-    def _others(self, index: int) -> Iterator[int]:
-        """Every other case once, in an order of this one's own. The global random state belongs to the user."""
-        generator, taken, length = random.Random(f"{self.seed}/{index}"), {index}, len(self)
-        while len(taken) < length:
-            if (other := generator.randrange(length)) not in taken:
-                taken.add(other)
-                yield other
 
     def _too_many_bad(self, random_failures: int) -> bool:
         """Compares with the whole dataset, not with the cases seen so far: a sorted list has its bad ones in a row."""

@@ -113,6 +113,7 @@ class PredictionCheck:
             active_check.set(self)
             if every_call:
                 hooks.intercept(undo, nn.Module, "__call__", self._call)
+                hooks.intercept(undo, torch.ScriptMethod, "__call__", self._call)  # For `network.forward(x)`.
                 for name in _WRITERS if (transforms := sys.modules.get("monai.transforms")) else ():
                     hooks.intercept(undo, getattr(transforms, name), "__call__", self._write)
             with suppress(EndStep):
@@ -166,6 +167,8 @@ class PredictionCheck:
         kind = type(module)
         if torch_compat.is_being_traced():
             return False, _Inside.IGNORED
+        if isinstance(module, torch.ScriptMethod):
+            return module.name == "forward" and not self._depth, _Inside.IGNORED
         if hasattr(kind, "compute") or any(base.__name__.endswith("Loss") for base in kind.__mro__):
             return False, _Inside.IGNORED  # A metric is NaN for an empty mask.
         is_network = isinstance(module, torch.jit.ScriptModule) or module in self.plan.networks
@@ -287,6 +290,8 @@ def _is_bad(peak: float, minus_inf_is_bad: bool) -> bool:
 
 
 def _name_of(network: nn.Module) -> str:
+    if isinstance(network, torch.ScriptMethod):
+        return "the output of a scripted network"
     inner = torch_compat.uncompiled(network)
     return f"the output of {getattr(inner, 'original_name', type(inner).__name__)}"
 

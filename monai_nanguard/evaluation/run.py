@@ -11,7 +11,8 @@ from torch import nn
 
 from monai_nanguard import torch_compat
 from monai_nanguard.batches.batch import Batch
-from monai_nanguard.data.loading import PartlyLoaded, Unloaded, listed_paths
+from monai_nanguard.data.loading import Delivery, PartlyLoaded, delivery_of
+from monai_nanguard.data.reporting import FIX, named
 from monai_nanguard.data.splitting import CannotSplit, select
 from monai_nanguard.errors import NanGuardError
 from monai_nanguard.evaluation.predictions import CheckPlan, EndStep, PredictionCheck, kinds_in_input, parameterless
@@ -19,7 +20,7 @@ from monai_nanguard.explain.explainer import Explainer, RankReport, RunFacts
 from monai_nanguard.explain.replay import NoReplay, ReplayableStep, if_allowed
 from monai_nanguard.guard.base import GuardState
 from monai_nanguard.incidents.recorder import now
-from monai_nanguard.incidents.records import Incident, Sample
+from monai_nanguard.incidents.records import AffectedFile, Incident, Sample
 from monai_nanguard.ranks.votes import world_size
 from monai_nanguard.step.context import StepContext
 from monai_nanguard.step.exceptions import must_propagate, release_frames
@@ -30,7 +31,6 @@ from monai_nanguard.tensors.fused import device_is_lost, non_finite_kinds
 from monai_nanguard.tensors.nests import shallow_copy
 
 _NAME_THE_OPTION = ' With bad_cases="exclude", the guard leaves such a case out and scores the others.'
-_FOR_UNLOADED = "Replace the file, or drop the case from the list. `nanguard scan` finds all such files."
 
 
 @dataclass(frozen=True)
@@ -109,16 +109,18 @@ class EvaluationRun:
         self.findings = RankFindings()
         self.check: PredictionCheck | None = None
         self._is_first_step = True
-        self._listed: dict[int, str] = {}  # By position in the loader's batch.
+        # The batch that is being narrowed down, its record, and its rows by their position in the loader's batch.
+        self._whole: tuple[Batch, Delivery | None, dict[int, int]] = Batch(None), None, {}
 
     def run_batch(self, batch: Any, try_batch: TryBatch, iteration: int, epoch: int) -> None:
         """Call `try_batch` on the batch and, after a bad result, on the parts of the batch that may still be good."""
         positions: Sequence[int] | None = None
         if isinstance(batch, PartlyLoaded):
             if batch.batch is None and self.talks_to_ranks:
-                raise NanGuardError(f"{batch.unloaded[0].reason}. The other ranks wait for its step, so fix the case.")
-            for case in batch.unloaded:
-                self._note_unloaded(case, iteration, epoch)
+                reason = next(iter(batch.unloaded.values()))[0].reason
+                raise NanGuardError(f"{reason}. The other ranks wait for its step, so fix the case.")
+            for position, (file, case) in batch.unloaded.items():
+                self._note_unloaded(position, file, case, iteration, epoch)
             if batch.batch is None:
                 return
             batch, positions = batch.batch, batch.positions
@@ -127,10 +129,9 @@ class EvaluationRun:
         positions = positions if positions and len(positions) == size else range(size)
         attempt = try_batch(batch, positions)
         if attempt.result.is_bad:
-            paths = listed_paths(kept)
-            self._listed = dict(zip(positions, paths, strict=True)) if len(paths) == size else {}
+            self._whole = Batch(kept), delivery_of(kept), {position: row for row, position in enumerate(positions)}
             self._narrow_down(kept, positions, attempt, try_batch)
-            self._guard.last_step_ok = False
+            self._guard.last_step_ok, self._whole = False, (Batch(None), None, {})
 
     def watch(
         self,
@@ -236,7 +237,9 @@ class EvaluationRun:
         return replace(report, incident=replace(report.incident, samples=samples))
 
     def _sample(self, position: int, name: str | None) -> Sample:
-        return Sample(position, name or self._listed.get(position) or None)
+        batch, delivery, rows = self._whole
+        (sample,) = named([Sample(rows[position], name)], batch, batch.fields, delivery)
+        return replace(sample, index=position)
 
     def _fatal(self, report: RankReport, is_damaged: object) -> RankReport:
         if not is_damaged or self.is_inference or self.leaves_out:
@@ -255,23 +258,22 @@ class EvaluationRun:
         incident = replace(incident, samples=incident.samples or samples, evidence=evidence)
         self.findings.left_out.append(LeftOut(incident, cases))
 
-    def _note_unloaded(self, case: Unloaded, iteration: int, epoch: int) -> None:
-        run_facts, findings = self._run_facts(), self.findings
+    def _note_unloaded(self, position: int, file: AffectedFile, case: str, iteration: int, epoch: int) -> None:
+        run_facts, findings, name = self._run_facts(), self.findings, file.name or case
         evidence = {
             "time": now(),
             "world_size": run_facts.world_size,
-            "symptom": "a case failed to load",
-            "finding": case.reason,
-            "files": [case.name],
+            "symptom": "a case failed to load" if file.fault == "unreadable" else "a case is damaged",
+            "fault": file.fault,
+            "finding": file.reason,
+            "files": [name],
         }
-        samples = (Sample(case.position, case.name),)
-        incident = Incident(
-            iteration, epoch, run_facts.rank, "", False, "bad_input", None, samples, evidence, _FOR_UNLOADED
-        )
+        samples = (Sample(position, name, file.index),)
+        incident = Incident(iteration, epoch, run_facts.rank, "", False, "bad_input", None, samples, evidence, FIX)
         findings.cases += 1
         self._guard.last_step_ok = False
         if self.leaves_out:
-            findings.left_out.append(LeftOut(incident, (case.name,)))
+            findings.left_out.append(LeftOut(incident, (case,)))
         elif findings.fatal is None:
             findings.fatal = self._fatal(RankReport(incident, strength=4, ruined=False, bad_data=True), True)
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
 
-from monai_nanguard.data.loading import survive_damaged_cases
 from monai_nanguard.errors import TrainingStopped
 from monai_nanguard.evaluation.run import EvaluationRun, LeftOut, RankFindings
 from monai_nanguard.explain.explainer import Explainer, RunFacts, rank_at_fault, with_action
@@ -19,7 +18,7 @@ from monai_nanguard.guard.base import GuardState
 from monai_nanguard.guard.messages import described
 from monai_nanguard.guard.training_run import TrainingRun
 from monai_nanguard.incidents.recorder import Recorder
-from monai_nanguard.incidents.records import Incident, some
+from monai_nanguard.incidents.records import INFERENCE, VALIDATION, Incident, some
 from monai_nanguard.logs import logger, printable
 from monai_nanguard.patching import Undo
 from monai_nanguard.ranks.votes import Ranks, RollCall, Votes, own_rank, world_size
@@ -121,10 +120,12 @@ class EvaluationSeries:
         step = self._earlier_cases + (self.current.findings.cases if self.current else 0)
         return RunFacts(self._recorder.id, step, Trend(), own_rank(), world_size())
 
-    def guard_loader(self, undo: list[Undo], loader: Any) -> None:
-        """Treat a case that fails to load as damaged. Under the policy "stop", its error may end the run instead."""
+    def guard_loaders(self, undo: list[Undo], loaders: Iterable[Any]) -> None:
+        """Leave the damaged cases of these loaders out. Under the policy "stop", an error may end the run instead."""
+        self._guard.loaders.install(undo)
         if self.current and (self.current.leaves_out or self._guard.options.policy != "stop"):
-            survive_damaged_cases(undo, loader)
+            for loader in loaders:
+                self._guard.loaders.declare(undo, loader, INFERENCE if self.current.is_inference else VALIDATION)
 
     @property
     def is_void(self) -> bool:

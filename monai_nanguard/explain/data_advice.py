@@ -46,6 +46,17 @@ def for_non_finite(batch: Batch, damages: Sequence[Damage]) -> str:
     return " ".join(dict.fromkeys(fixes if is_traced else [*fixes, _FIND]))
 
 
+def for_mostly_non_finite(key: str, role: str, has_compose: bool, fill_option: str) -> str:
+    """What to do if most samples of the dataset hold NaN or Inf in this part."""
+    text = f"Most samples hold NaN or Inf in '{key}', so these values belong to the data."
+    if role == "target":
+        return f"{text} Do not fill a target, but {_MASK}."
+    if not has_compose:
+        return f"{text} Fill them where the dataset reads a file, before any scaling: `np.nan_to_num(image)`."
+    fill = f"use {fill_option}" if fill_option else "put FillNonFinited right after LoadImaged"
+    return f"{text} Fill them as they are loaded: {fill}. They become 0, unless you choose another `replacement`."
+
+
 def _for_target(damage: Damage) -> str:
     text = f"Do not fill '{damage.field.key}': the network would learn the filled value."
     if damage.size > 1 and is_mostly_lost(damage.bad, damage.size, "target"):

@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from monai_nanguard import torch_compat
+from monai_nanguard.data.loaders import Loaders
+from monai_nanguard.data.reporting import FileReporter
 from monai_nanguard.errors import ArgumentTypeError
 from monai_nanguard.finite.monitor import Memory
 from monai_nanguard.guard.policy import Counters
@@ -16,6 +18,7 @@ from monai_nanguard.incidents.files import FORMAT, OutputFolder, check_format
 from monai_nanguard.incidents.recorder import IncidentLog
 from monai_nanguard.incidents.records import Incident
 from monai_nanguard.options import Options
+from monai_nanguard.ranks.votes import own_rank
 
 _Class = TypeVar("_Class")
 _P = ParamSpec("_P")
@@ -26,6 +29,7 @@ class GuardState:
     """The state behind a guard's public attributes. It outlives runs.
 
     Attributes:
+        loaders: Follows the data loaders, and decides what becomes of a damaged sample.
         resumed: Whether the counters come from `load_state_dict`, so that the next run keeps them.
         finite: What the latest run's `FiniteFaultMonitor` remembers.
         loaded_finite: The monitor's memory from `load_state_dict`, until the next step hands it to the monitor.
@@ -33,6 +37,7 @@ class GuardState:
         is_unedited: Whether the program does not know of the guard.
         trained_models: The identities of up to two models that have had a good update.
         last_stop: The fingerprint of a plain loop's model when the guard last stopped that model.
+        fill_option: How the user of this entry point sets the option `fill`, if it has one.
     """
 
     options: Options
@@ -47,6 +52,10 @@ class GuardState:
     is_unedited: bool = False
     trained_models: set[int] = dataclasses.field(default_factory=set)
     last_stop: object = None
+    fill_option: str = ""
+
+    def __post_init__(self) -> None:
+        self.loaders = Loaders(FileReporter(self.log.files, own_rank), self.options.gives_substitutes)
 
     def state_dict(self) -> dict[str, Any]:
         counts = {"incident_count": self.log.incident_count, "actions": dict(self.log.counts)}
@@ -80,6 +89,10 @@ class Guard:
         options = Options(**given)
         folder = None if options.output_dir is None else OutputFolder(options.output_dir)
         self._state: GuardState = GuardState(options, IncidentLog(folder, options.on_incident))
+        self._begin()
+
+    def _begin(self) -> None:
+        """Is called once the guard has been made."""
 
     @property
     def incidents(self) -> list[Incident]:

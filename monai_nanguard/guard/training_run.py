@@ -8,13 +8,14 @@ from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 
+from monai_nanguard.data.loading import Delivery
 from monai_nanguard.errors import TrainingStopped
 from monai_nanguard.explain.explainer import Explainer, RankReport, RunFacts, rank_at_fault, with_action
 from monai_nanguard.explain.hidden_overflow import hidden_overflow
 from monai_nanguard.explain.replay import NoReplay, ReplayableStep, if_allowed
 from monai_nanguard.finite.detectors import LARGE_UPDATE, Trend
 from monai_nanguard.finite.monitor import FiniteFault, FiniteFaultMonitor, Memory, StepFacts
-from monai_nanguard.guard import messages, policy, rollback
+from monai_nanguard.guard import damaged_samples, messages, policy, rollback
 from monai_nanguard.guard.base import GuardState
 from monai_nanguard.guard.reports import FiniteReport, RankMessage, bad_step_of, incident_of, is_explained_by_batch
 from monai_nanguard.guard.signal_handlers import SignalHandlers
@@ -52,6 +53,7 @@ class TrainingRun:
         watch: The `Step` that is open inside `step()`, if any.
         action: What was done about the latest step, or `None` if it was good.
         void_validation: The incident of the latest void validation.
+        must_skip_bad_batch: Whether a step that its batch has spoiled is skipped even under the policy "stop".
     """
 
     def __init__(self, guard: GuardState, search: Callable[[], DiscoveredObjects], is_plain_loop: bool = False) -> None:
@@ -77,7 +79,8 @@ class TrainingRun:
         self._trend = Trend()
         self.void_validation: Incident | None = None
         self._pass_length: Callable[[], float | None] = lambda: None
-        self._needs_cleaning = False
+        self._deliveries: list[Delivery] = []
+        self._needs_cleaning = self.must_skip_bad_batch = False
         self._finite_scores = self._bad_scores = 0
         self._stop_request: tuple[str, Incident] | None = None
         self._announced: str | None = None
@@ -265,6 +268,11 @@ class TrainingRun:
         measures = result.measures
         self.recorder.count(steps=1)
         self.recorder.note_error(None)
+        optimizer = result.updates[0].optimizer if result.updates else None
+        is_good = not (result.is_bad or result.fault or result.has(Outcome.OVERFLOW))
+        self._deliveries = self.guard.loaders.note_step(result.batch, optimizer, is_good)
+        if is_good and result.traits:
+            self.guard.loaders.harmless.update(field.key for field in result.traits.non_finite)
         self.guard.last_step_ok, self._needs_cleaning = not result.is_bad, result.is_bad
         self._has_reached_optimizer |= result.reached_optimizer
         scale = None if result.is_bad else measures.loss_scale  # A bad step's has been undone.
@@ -385,8 +393,10 @@ class TrainingRun:
         self.recorder.count(bad_steps=1)
         progress = policy.Progress(tally.steps - tally.bad_steps, tally.bad_steps, ranks[0].pass_length)
         decision = policy.after_bad_step(guard.options, guard.counters, fault, has_snapshot, progress)
-        if decision.action == "stopped" and self._stopping.is_repeat and not (decision.restore or fault.ruined):
-            decision = replace(decision, action="skipped")  # The guard gives up once, and good batches may yet come.
+        # The guard gives up once, and good batches may yet come.
+        goes_on = self._stopping.is_repeat or (self.must_skip_bad_batch and fault.damaged_batch)
+        if decision.action == "stopped" and goes_on and not (decision.restore or fault.ruined):
+            decision = replace(decision, action="skipped")
         before, guard.counters, guard.last_step_ok, snapshot = guard.counters, decision.counters, False, None
         if decision.restore:
             is_repair, skip_newest = decision.action == "repaired", any(rank.newest_is_suspect for rank in ranks)
@@ -457,7 +467,9 @@ class TrainingRun:
     def _report(self, result: StepResult, again: ReplayableStep | NoReplay) -> RankReport:
         assert self.context is not None
         again = if_allowed(again, self.context)
-        return self._explainer.explain(result, again, self.run_facts(self.recorder.tally.steps, self._trend))
+        report = self._explainer.explain(result, again, self.run_facts(self.recorder.tally.steps, self._trend))
+        incident = damaged_samples.after_bad_step(self.guard, report.incident, result, self._deliveries)
+        return replace(report, incident=incident)
 
     def _gather(self, result: StepResult, report: RankReport | None, faults: list[FiniteFault]) -> list[RankMessage]:
         """Exchange with the other ranks what each rank has seen in this step. Returns the messages of all ranks."""
@@ -469,6 +481,8 @@ class TrainingRun:
             target = propose(monitor.calm_iteration or result.iteration, monitor.memory.lr, outlier)
             for one in faults:
                 incident = incident_of(one, self.context.model, self.run_facts(tally.steps, self._trend))
+                if incident.iteration == result.iteration:
+                    incident = damaged_samples.with_files(incident, result.batch, (), self._deliveries)
                 finite.append(FiniteReport(incident, propose(one.calm, one.lr, one.outlier), one.must_go_back))
         fault, is_sudden = result.fault, self._follows_large_update
         own = RankMessage(

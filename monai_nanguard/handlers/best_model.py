@@ -23,8 +23,13 @@ class _BadScore(Exception):
     """Ends the handler that asked for the score."""
 
 
-def fire_without_bad_scores(engine: Engine, event: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Fire an event, and pass over the checkpoints and early stoppers whose score is NaN or Inf."""
+def fire_without_bad_scores(
+    engine: Engine, event: Any, args: tuple[Any, ...], kwargs: dict[str, Any], lacks_output: bool
+) -> None:
+    """Fire an event, and pass over the checkpoints and early stoppers whose score is NaN or Inf.
+
+    With `lacks_output`, the last batch was left out, and a handler that fails for want of it is passed over too.
+    """
     engine.last_event_name, state = event, engine.state
     if _is_bad(getattr(state, "best_metric", None)):  # As loaded from the checkpoint of an unguarded run.
         vars(state).update(best_metric=-1, best_metric_epoch=-1)
@@ -38,6 +43,10 @@ def fire_without_bad_scores(engine: Engine, event: Any, args: tuple[Any, ...], k
                 handler.call(engine, args, kwargs)
             except _BadScore as score:
                 logger.warning(f"The score is {score}, so {type(handler.owner).__name__} passes over this validation.")
+            except (TypeError, AttributeError) as error:
+                if not (lacks_output and state.output is None and "NoneType" in str(error)):
+                    raise
+                logger.warning(f"A handler of {event.name} was passed over: the last batch was left out ({error}).")
         if _is_bad(getattr(state, "best_metric", None)):
             vars(state).update(best)
 

@@ -39,7 +39,9 @@ class EvaluatorRun:
         self._undo: list[Undo] = []
         self._partly_loaded: PartlyLoaded | None = None
         self._good_parts: list[tuple[Any, Any]] = []
-        validations.guard_loader(self._undo, engine.state.dataloader)
+        self._last_good: tuple[Any, Any] = None, None
+        self._ends_badly = False
+        validations.guard_loaders(self._undo, [engine.state.dataloader])
         if isinstance(engine.state.metrics, VoidMetrics):
             engine.state.metrics = {}
         engine.state.metrics.pop(EXCLUDED_KEY, None)
@@ -78,6 +80,10 @@ class EvaluatorRun:
             parts, self._good_parts = self._good_parts, []
             for state.batch, state.output in () if self._validations.is_void else parts:
                 internals.fire(engine, event, *args, **kwargs)
+            self._ends_badly = not parts
+            # Handlers at the end may read the last batch, and the next may be left out. A GPU has no room for both.
+            if parts and all(device.type == "cpu" for device in self.evaluation.context.model.parts.devices):
+                self._last_good = state.batch, state.output
         elif event == Events.EPOCH_COMPLETED or event in _ENDINGS:
             self._fire_at_end(event, args, kwargs)
         elif self._partly_loaded is None or state.batch is not None:
@@ -90,7 +96,9 @@ class EvaluatorRun:
         # MONAI's ClassificationSaver raises if it has no prediction to save.
         has_nothing = validations.conclusion.has_empty_rank and not validations.conclusion.is_sharded
         if not validations.is_void and not (has_nothing and event == Events.EPOCH_COMPLETED):
-            fire_without_bad_scores(engine, event, args, kwargs)
+            if self._ends_badly:
+                engine.state.batch, engine.state.output = self._last_good
+            fire_without_bad_scores(engine, event, args, kwargs, lacks_output=self._ends_badly)
         elif event == Events.COMPLETED:
             for handler in filter(cleans_up, internals.handlers(engine, event)):
                 handler.call(engine, args, kwargs)

@@ -128,3 +128,7 @@ def _parts_of(value: Any, with_attributes: bool) -> list[Any]:
 def cleans_up(handler: internals.Handler) -> bool:
     """Whether a handler of `COMPLETED` must run even though no finite state is left."""
     return any(kind.__name__ in _CLEANERS for kind in type(handler.owner).__mro__)
+
+
+def finds_rate(handler: internals.Handler) -> bool:
+    return any(kind.__name__ == "FastaiLRFinder" for kind in type(handler.owner).__mro__)

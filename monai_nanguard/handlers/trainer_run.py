@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from ignite.engine import Engine, Events
@@ -14,9 +14,11 @@ from monai_nanguard.explain.replay import NoReplay, ReplayableStep
 from monai_nanguard.guard.training_run import TrainingRun
 from monai_nanguard.handlers import engine_internals as internals
 from monai_nanguard.handlers.events import NanGuardEvents
-from monai_nanguard.handlers.roles import cleans_up
+from monai_nanguard.handlers.roles import cleans_up, finds_rate
 from monai_nanguard.handlers.voiding import Abandon, calling_trainer
+from monai_nanguard.incidents.records import TRAINING
 from monai_nanguard.logs import logger
+from monai_nanguard.patching import Undo, patched, run_all
 from monai_nanguard.step.result import StepResult
 from monai_nanguard.step.step import Step, StepInfo
 from monai_nanguard.tensors.nests import without_large_device_tensors
@@ -41,6 +43,9 @@ class TrainerRun:
         self._good_steps = self._bad_steps = 0
         self._has_been_good = self._has_stopped = self._shows_last_good = False
         self._deferred: set[Callable[..., Any]] = set()
+        self._undo: list[Undo] = []
+        training.guard.loaders.install(self._undo, trains=True)
+        training.guard.loaders.declare(self._undo, engine.state.dataloader, TRAINING)
 
     @property
     def optimizers(self) -> list[Any]:
@@ -50,6 +55,9 @@ class TrainerRun:
         return self.guarded.context.found.ends_window() if self.guarded.context else None
 
     def step(self, step: StepInfo, again: ReplayableStep | NoReplay) -> AbstractContextManager[Step]:
+        if not self._has_been_good:  # A finder that is stopped before its first step has no rate to suggest.
+            handlers = internals.handlers(self.engine, Events.ITERATION_COMPLETED)
+            self.guarded.must_skip_bad_batch = any(map(finds_rate, handlers))
         return self.guarded.step(step, again)
 
     def act(self, result: StepResult, again: ReplayableStep | NoReplay) -> None:
@@ -74,8 +82,8 @@ class TrainerRun:
             (state.batch, state.output), self._shows_last_good = self._last_good, True
         elif event == Events.ITERATION_COMPLETED:
             self._good_steps += 1
-            self._has_been_good = True
             self._call(internals.handlers(self.engine, event), event, args, kwargs)
+            self._has_been_good, self.guarded.must_skip_bad_batch = True, False
             self._last_good, self._shows_last_good = (state.batch, state.output), False
             context = self.guarded.context
             if context and any(device.type != "cpu" for device in context.model.parts.devices):
@@ -136,7 +144,10 @@ class TrainerRun:
                     self._deferred.remove(handler.function)
                 modes = modes or [module.training for module in self._modules]
                 try:
-                    handler.call(self.engine, args, kwargs, filtered=not is_deferred)
+                    # The finder smooths each loss with the one before, unless the iteration is 1.
+                    is_first = self.guarded.must_skip_bad_batch and finds_rate(handler)
+                    with patched(self.engine.state, "iteration", 1) if is_first else nullcontext():
+                        handler.call(self.engine, args, kwargs, filtered=not is_deferred)
                 except Abandon:  # The handler may have been about to call `train()` again.
                     for module, training in zip(self._modules, modes, strict=True):
                         module.training = training
@@ -156,6 +167,7 @@ class TrainerRun:
 
     def close(self, error: BaseException | None = None) -> BaseException | None:
         """End the run, which `error` may have cut short. Returns what to raise, now that ignite's own run is over."""
+        run_all(self._undo)
         note_death(self.guarded.recorder, error)
         if error is None:
             self.guarded.finish(self.engine.state.iteration, self.engine.state.epoch)

@@ -13,6 +13,7 @@ from monai_nanguard.lightning import internals
 from monai_nanguard.lightning.evaluation import GuardedLoop
 from monai_nanguard.lightning.fit import Fit
 from monai_nanguard.logs import logger
+from monai_nanguard.patching import Undo, run_all
 from monai_nanguard.unsupported import refuse
 
 __all__ = ["NanGuardCallback"]
@@ -56,9 +57,10 @@ class NanGuardCallback(Guard, _Callback):
 
     _fit: Fit | None = None
     _loop: GuardedLoop | None = None
+    _undo: list[Undo] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_fit": None, "_loop": None}
+        return {**vars(self), "_fit": None, "_loop": None, "_undo": None}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if sum(isinstance(callback, NanGuardCallback) for callback in trainer.callbacks) > 1:
@@ -72,6 +74,9 @@ class NanGuardCallback(Guard, _Callback):
         if stage == "fit":
             internals.require_training(trainer)
         self._end()
+        self._undo = []
+        if stage == "fit":  # Lightning begins to read the training data before `on_train_start`.
+            self._state.loaders.install(self._undo, trains=True)
         if loop := internals.evaluation_loop(trainer, stage):
             self._loop = GuardedLoop(trainer, loop, self._state)
 
@@ -96,6 +101,7 @@ class NanGuardCallback(Guard, _Callback):
 
     def _end(self, error: BaseException | None = None) -> None:
         fit, loop, self._fit, self._loop = self._fit, self._loop, None, None
+        run_all(self._undo or [])
         if loop:
             loop.close(error)
         if fit:

@@ -84,8 +84,7 @@ class GuardedLoop:
         )
         self._validations.begin(self._found, setting)
         self._torchmetrics = accumulators.torchmetrics_of(self._module)
-        for loader in self._loop.loaders:
-            self._validations.guard_loader(undo, loader)
+        self._validations.guard_loaders(undo, self._loop.loaders)
         open_loaders()
 
     def _found(self) -> DiscoveredObjects:

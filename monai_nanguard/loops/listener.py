@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing import parent_process
 from multiprocessing.util import Finalize
 from typing import Any
@@ -16,11 +17,12 @@ from torch.optim import Optimizer
 from torch.utils.data import get_worker_info
 
 from monai_nanguard import hooks, torch_compat
-from monai_nanguard.errors import TrainingStopped
+from monai_nanguard.data.caches import leave_unreadable_files_uncached
+from monai_nanguard.errors import BadVolumeError, TrainingStopped
 from monai_nanguard.guard.base import GuardState
 from monai_nanguard.hooks import hookable
-from monai_nanguard.imports import when_imported
 from monai_nanguard.incidents.recorder import Recorder
+from monai_nanguard.incidents.records import Incident
 from monai_nanguard.logs import logger
 from monai_nanguard.loops import first_use, frameworks
 from monai_nanguard.loops.predictions import Predictions
@@ -174,7 +176,7 @@ class ProgramListener(LoopListener):
     def __init__(self, guard: GuardState, at_exit: Callable[[], None]) -> None:
         super().__init__(StepFinder(guard, is_unedited=True))
         self._guard, self._at_exit = guard, at_exit
-        self._predictions = Predictions(guard.options.name_key)
+        self._predictions = Predictions(guard)
         self._recorder: Recorder | None = None
         self._process = os.getpid()
         self._finalizer: Finalize | None = None
@@ -190,8 +192,12 @@ class ProgramListener(LoopListener):
         loaders = (_ENDLESS, "__next__", self._fetch_from_endless), (_ITERABLES, "__iter__", self._iterate)
         for table, name, handler in loaders:
             for module, kind in table.items():
-                when_imported(undo, module, frameworks.intercepting(undo, kind, (name,), handler))
+                hooks.intercept_when_imported(undo, module, kind, name, handler)
         frameworks.install(undo, guard)
+        hooks.intercept(undo, torch.ScriptMethod, "__call__", self._script_call)
+        guard.loaders.install(undo)
+        guard.loaders.refuses_writing = self._predictions.reason_against_writing
+        leave_unreadable_files_uncached(undo, lambda: guard.loaders.reporter, not guard.options.gives_substitutes)
 
     @torch_compat.never_compiled
     def _hears(self) -> bool:
@@ -224,23 +230,51 @@ class ProgramListener(LoopListener):
         # A child of `multiprocessing` may end without `atexit`, and forgets the finalizers of its start-up.
         if parent_process() and not (self._finalizer and self._finalizer.still_active()):
             self._finalizer = Finalize(None, self._at_exit, exitpriority=100)
-        if not (module.training and torch.is_grad_enabled()) and finder.networks.of(module):
-            first_use.note_guarded()
-            if not finder.repeats_bad_step(args):
-                self._predictions.add(module, output, finder.batches.current, args)
-            if self._is_batch_for_one_call and finder.step is None:
-                finder.batches.current = None
-            if self._predictions.is_full:
-                self._alert()
+        if not (module.training and torch.is_grad_enabled()) and (network := finder.networks.of(module)):
+            self._note_prediction(module, args, output, is_frozen=not network.is_trained)
+
+    def _note_prediction(self, network: Any, args: Any, output: Any, is_frozen: bool) -> None:
+        finder = self.finder
+        first_use.note_guarded()
+        if not finder.repeats_bad_step(args):
+            self._predictions.add(network, output, finder.batches.current, args, is_frozen)
+        if self._is_batch_for_one_call and finder.step is None:
+            finder.batches.current = None
+        if self._predictions.is_full:
+            self._alert()
+
+    @torch_compat.never_compiled
+    def _after_module(self, module: nn.Module, noted: Any, args: Any, output: Any) -> None:
+        super()._after_module(module, noted, args, output)
+        self._raise_for_failed_prediction()
+
+    @torch_compat.never_compiled
+    def _script_call(self, call: Callable[..., Any], method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A scripted network that is called as `network.forward(x)` shows no call of a module."""
+        output = call(method, *args, **kwargs)
+        if method.name == "forward" and not torch.is_grad_enabled() and self._hears():
+            self.safely(self._note_prediction, method, args, output, True)
+            self._raise_for_failed_prediction()
+        return output
+
+    def _raise_for_failed_prediction(self) -> None:
+        if incident := self._predictions.failed:
+            self._predictions.failed = None
+            self._record(incident)
+            raise BadVolumeError(str(incident))
 
     def _alert(self) -> None:
-        if not self._predictions.waiting:
-            return
+        for alert in self._predictions.alerts() if self._predictions.waiting else ():
+            self._record(alert)
+
+    def _record(self, incident: Incident) -> None:
         latest = self.finder.latest
         recorder = latest.run.recorder if latest else self._recorder or Recorder(self._guard.log.folder, own_rank())
         self._recorder = self._recorder if latest else recorder
-        for alert in self._predictions.alerts(latest.iteration if latest else 0, recorder.id):
-            recorder.record(alert, self._guard.log)
+        recorder.count(failed_predictions=incident.kind == "prediction")
+        iteration = latest.iteration if latest else self.finder.batches.count
+        evidence = {**incident.evidence, "run": recorder.id}
+        recorder.record(replace(incident, iteration=iteration, evidence=evidence), self._guard.log)
 
     def _end_step(self, source: Any = None) -> None:
         """End the open step and record alerts on predictions. Outputs within a training step are no predictions."""

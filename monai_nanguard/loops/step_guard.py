@@ -22,7 +22,7 @@ from monai_nanguard.hooks import owned_by, owner
 from monai_nanguard.loops.first_use import note_guarded
 from monai_nanguard.loops.listener import LoopListener
 from monai_nanguard.loops.step_finder import StepFinder
-from monai_nanguard.patching import undoing
+from monai_nanguard.patching import Undo, run_all, undoing
 from monai_nanguard.state.discovery import DiscoveredObjects, discover, discover_in_frame
 from monai_nanguard.step.step import StepInfo
 from monai_nanguard.tensors.nests import leaves, shallow_copy
@@ -54,6 +54,12 @@ class StepGuard(Guard):
 
     _run: tuple[TrainingRun, _Functions] | None = None
     _blocks: LoopListener | None = None
+
+    def _begin(self) -> None:
+        """Follow the loaders from now on, since a loop reads its first batch before its first step."""
+        undo: list[Undo] = []
+        self._state.loaders.install(undo, trains=True)
+        self._state.loaders.is_alive = weakref.finalize(self, run_all, undo).peek
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts a run of its own."""

@@ -157,7 +157,7 @@ class TrainingState:
             if buffer is not None
             and slot not in self._mask_slots
             and not is_lazy(buffer)
-            and can_be_non_finite(buffer)
+            and (buffer.is_floating_point() or buffer.is_complex())
             and not buffer.is_meta
         }
 

@@ -178,7 +178,11 @@ class OutputCheck:
     def _queue(self, path: Path, leaf: Any, counts: bool) -> None:
         if not isinstance(leaf, Tensor):
             self._pending.append((path, leaf, None, counts))
-        elif can_be_non_finite(leaf) and not leaf.is_meta and self._seen.get(id(leaf), lambda: None)() is not leaf:
+        elif (
+            (leaf.is_floating_point() or leaf.is_complex())
+            and not leaf.is_meta
+            and self._seen.get(id(leaf), lambda: None)() is not leaf
+        ):
             # Only a weak reference, since postprocessing may free a prediction to make room for its own.
             self._seen[id(leaf)] = weakref.ref(leaf)
             is_kept = leaf.is_cpu or leaf.numel() == 1

@@ -64,7 +64,7 @@ def test_two_ranks_skip_and_void_together():
     write_cases(bad=[3, 7])
     status, output = on_two_ranks(TWO_RANKS, "--nanguard#raise_on_stop", "False")
     assert status == 0, output
-    assert blamed(recorded()) == [("skipped", "data/image_3.nii"), ("voided", "data/image_7.nii")] * 2
+    assert blamed(recorded()) == [("skipped", "data/image_3.nii"), *[("voided", "data/image_7.nii")] * 2]
     assert "no validation counted" in output
     assert {incident.rank for incident in recorded()} == {1}
     assert is_finite(checkpoint())

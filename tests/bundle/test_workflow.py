@@ -23,7 +23,7 @@ from tests.bundle.configs import (
 from tests.support import assert_identical, is_finite, warnings_in
 
 pytestmark = pytest.mark.filterwarnings("ignore:parsing config_file")
-SKIPPED = [("skipped", "data/image_2.nii")] * 2
+SKIPPED = [("skipped", "data/image_2.nii")]
 
 
 def run_unguarded(layout):
@@ -31,7 +31,7 @@ def run_unguarded(layout):
 
 
 @pytest.mark.parametrize("layout", [nested, flat])
-def test_a_nan_file_costs_its_batches_and_is_named_with_the_transform(layout):
+def test_a_nan_file_costs_one_batch_and_is_named_with_the_transform(layout):
     write_cases(bad=[2])
     run_unguarded(layout)
     assert not is_finite(checkpoint())
@@ -121,7 +121,7 @@ def test_several_files_and_overrides_are_merged_in_order():
     section = {"policy": "stop", "output_dir": "$@output_dir + '/nan'", "also_restore": ["@network_def"]}
     Path(files[1]).write_text(yaml.safe_dump({"nanguard": section, "train#trainer#max_epochs": 3}))
     create_workflow(WORKFLOW, files, output_dir="elsewhere", nanguard={"policy": "skip"}).run()
-    assert blamed(recorded("elsewhere/nan")) == SKIPPED[:1] * 3
+    assert blamed(recorded("elsewhere/nan")) == SKIPPED
 
 
 def test_without_an_output_dir_incidents_go_to_eval():

@@ -62,7 +62,7 @@ def test_the_score_is_that_of_the_other_cases(loader, tmp_path):
     evaluator = make_evaluator(make_loader(cases, check, **LOADERS[loader]), val_handlers=[guard])
     for _ in range(2):
         assert metrics_of(evaluator) == {"dice": pytest.approx(expected), "nanguard_excluded": 3}
-    assert sorted(blamed(guard)) == [("excluded", f"image_{index}.nii.gz") for index in (0, 2, 29)]
+    assert sorted(blamed(guard)) == [("excluded", f"image_{index}.nii.gz") for index in (0, 0, 2)]  # One as a label.
     assert any("image_2.nii.gz cannot be read" in str(incident) for incident in guard.incidents)
 
 
@@ -219,3 +219,16 @@ def test_the_crops_of_one_file_are_one_case(tmp_path, nan, action, count):
     loader.dataset.transform = Compose([loader.dataset.transform, RandSpatialCropSamplesd(KEYS, 4, 3)])
     assert metrics_of(make_evaluator(loader, val_handlers=[guard])).get("nanguard_excluded") == count
     assert [incident.action for incident in guard.incidents] == [action]
+
+
+@pytest.mark.parametrize("damage", ["nan", "truncated"])
+def test_the_handlers_at_the_end_get_the_last_good_batch_if_the_last_case_is_left_out(damage, tmp_path):
+    evaluator, seen = (
+        make_evaluator(make_loader(write_cases(tmp_path, 4, **{damage: [3]})), val_handlers=[NanGuard()]),
+        [],
+    )
+    evaluator.add_event_handler(
+        Events.EPOCH_COMPLETED, lambda: seen.extend(evaluator.state.output + evaluator.state.batch)
+    )
+    evaluator.run()
+    assert [Path(one["image"].meta["filename_or_obj"]).name for one in seen] == ["image_2.nii.gz"] * 2

@@ -225,3 +225,14 @@ def test_with_no_finite_state_left_only_the_clean_up_runs(raises, tmp_path):
     assert stops == [3]
     assert sorted(path.name for path in tmp_path.glob("*.pt")) == ["net_iteration=1.pt", "net_iteration=2.pt"]
     assert not any(isinstance(handler, logging.FileHandler) for handler in trainer.logger.handlers)
+
+
+@pytest.mark.parametrize("kind", [NanGuard, SafeTerminateOnNan])
+def test_a_learning_rate_finder_gets_its_curve_although_the_first_batch_is_bad(kind):
+    net = make_net()
+    optimizer = SGD(net.parameters(), 1e-4)
+    trainer, finder = create_supervised_trainer(net, optimizer, mse), FastaiLRFinder()
+    kind().attach(trainer)
+    with finder.attach(trainer, {"net": net, "optimizer": optimizer}, num_iter=39, end_lr=1.0):
+        trainer.run(make_batches(40, {1}))
+    assert len(finder.get_results()["loss"]) > 20 and is_finite(finder.get_results()["loss"])

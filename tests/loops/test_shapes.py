@@ -274,6 +274,7 @@ def test_an_endless_loaders_names_do_not_reach_a_later_prediction(monkeypatch):
     monkeypatch.setitem(sys.modules, "batchgenerators.dataloading.single_threaded_augmenter", module)
     net = make_net().eval()
     with guard_training() as guard, torch.no_grad():
+        Adam(net.parameters())
         net(next(SingleThreadedAugmenter())["data"])
         for _ in range(8):
             net(torch.full((1, 4), NAN))

@@ -19,7 +19,7 @@ from torch.optim import SGD, Adam
 from torch.utils.data import DataLoader
 from torch.utils.tensorboard import SummaryWriter
 
-from monai_nanguard import NanGuard, NanGuardError, StepGuard, TrainingStopped, guard_training
+from monai_nanguard import BadVolumeError, NanGuard, NanGuardError, StepGuard, TrainingStopped, guard_training
 from tests.support import (
     INF,
     NAN,
@@ -255,22 +255,26 @@ def test_folds_are_separate_runs_and_a_finished_one_is_let_go(tmp_path):
     assert len({incident.evidence["run"] for incident in guard.incidents}) == 3
 
 
-def test_a_bad_prediction_is_an_alert_that_names_its_file(tmp_path):
-    net = make_net().eval()
-    with guard_training(output_dir=tmp_path) as guard, torch.no_grad():
-        masks = [net(batch["image"]) > 0 for batch in loader(make_batches(3, {2}))]
+def test_a_bad_prediction_that_no_loader_explains_is_an_alert_in_a_program_that_trains(tmp_path):
+    net = make_net()
+    with guard_training(output_dir=tmp_path) as guard:
+        train(loader(make_batches(2)), net, Adam(net.parameters()))
+        with torch.no_grad():
+            image = MetaTensor(torch.full((1, 4), NAN), meta={"filename_or_obj": "a.nii"})
+            assert net.eval()(image).isnan().all()
     (alert,) = guard.alerts
-    assert (alert.action, alert.cause, alert.samples[0].name, len(masks)) == ("warned", "bad_input", "case_2_1", 3)
+    assert (alert.action, alert.cause, alert.samples[0].name) == ("warned", "bad_input", "a.nii")
     assert "score or mask is wrong" in str(alert) and guard.incident_count == 0
-    assert "case_2_1" in (tmp_path / "alerts.jsonl").read_text()
+    assert "a.nii" in (tmp_path / "alerts.jsonl").read_text()
 
 
 def test_masked_logits_are_no_alert_and_metadata_names_a_file_without_a_loader():
     net = nn.Sequential(nn.Linear(4, 4), nn.Threshold(0.0, -INF)).eval()
     with guard_training() as guard, torch.no_grad():
         assert net(torch.randn(9, 4)).isinf().any()
-        net[:1](MetaTensor(torch.full((1, 4), NAN), meta={"filename_or_obj": "a.nii"}))
-    assert [alert.evidence["files"] for alert in guard.alerts] == [["a.nii"]]
+        with pytest.raises(BadVolumeError, match="a.nii"):
+            net[:1].eval()(MetaTensor(torch.full((1, 4), NAN), meta={"filename_or_obj": "a.nii"}))
+    assert [incident.evidence["files"] for incident in (*guard.incidents, *guard.alerts)] == [["a.nii"]]
 
 
 def test_a_model_pickles_and_copies_as_before_in_the_middle_of_a_step():

@@ -25,7 +25,7 @@ CONFIG, METADATA = (str(BUNDLE / "configs" / name) for name in ("train.json", "m
     [
         ("", []),
         ("--fill False", ["stopped"]),
-        ("--fill False --guard#_target_ monai_nanguard.NanGuard", ["skipped"] * 4),
+        ("--fill False --guard#_target_ monai_nanguard.NanGuard", ["skipped"]),
     ],
 )
 def test_it_runs(options, actions, tmp_path):
