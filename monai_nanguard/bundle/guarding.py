@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cached_property, wraps
 from typing import Any
 
@@ -13,12 +15,13 @@ from monai.transforms import Compose
 
 from monai_nanguard.bundle.pipelines import Pipelines
 from monai_nanguard.bundle.section import SECTION, guard_options, make_guard, read_section
+from monai_nanguard.data.caches import leave_unreadable_files_uncached
 from monai_nanguard.errors import ArgumentError, TrainingStopped
 from monai_nanguard.handlers import engine_internals as internals
 from monai_nanguard.handlers import roles
 from monai_nanguard.handlers.nan_guard import NanGuard
 from monai_nanguard.logs import logger
-from monai_nanguard.patching import patched
+from monai_nanguard.patching import Undo, patched, run_all, undoing
 from monai_nanguard.ranks.ddp import wrappers_of
 from monai_nanguard.ranks.votes import world_size
 from monai_nanguard.scan.bundles import PREPROCESSING_IDS, first_id, follow, training_dataset_id
@@ -43,10 +46,26 @@ class Guarding:
         self._engines: list[Engine] = []
         self._trainer: Engine | None = None
         self._has_started = False
+        if self._section.fill:  # For as long as the bundle's datasets can be reached through its workflow.
+            undo: list[Undo] = []
+            self._section.fill.install(undo)
+            weakref.finalize(self, run_all, undo)
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Inside, an unreadable file does not end the caching."""
+        with undoing() as undo:
+            only_names = not self._section.gives_substitutes
+            leave_unreadable_files_uncached(undo, lambda: self._own_guard()._state.loaders.reporter, only_names)
+            yield
+
+    def _own_guard(self) -> NanGuard:
+        self.guard = self.guard or make_guard(self._parser)
+        return self.guard
 
     def dataset_transform(self, kind: type, arguments: dict[str, Any]) -> Any:
         """The `transform` for a dataset of this class, which the config is about to build with these arguments."""
-        return self._pipelines.for_dataset(kind, arguments)
+        return self._pipelines.for_dataset(kind, arguments["transform"])
 
     def built(self, name: str, value: Any) -> Any:
         """What stands for the id `name`, whose component or expression gave `value`."""
@@ -85,8 +104,7 @@ class Guarding:
             self._has_started = True
             self._check_pipelines()
         if internals.interceptor_of(engine) is None:
-            self.guard = self.guard or make_guard(self._parser)
-            self.guard.attach(engine)
+            self._own_guard().attach(engine)
         elif engine is self._trainer:
             unused = guard_options(self._parser)
             (logger.warning if unused else logger.info)(
@@ -95,10 +113,10 @@ class Guarding:
             )
 
     def _check_pipelines(self) -> None:
-        if self._section.fill is not None and not self._pipelines.fillers:
+        if self._section.fill and not self._pipelines.has_file_to_fill:
             raise ArgumentError(
                 f"{SECTION}#fill found no place for FillNonFinited: no dataset's transform has a LoadImaged that loads "
-                f"{self._section.fill.get('keys', 'an image')!r}. Name a loaded key with --{SECTION}#fill#keys KEY, "
+                f"{self._section.fill.keys or 'an image'!r}. Name a loaded key with --{SECTION}#fill#keys KEY, "
                 "or add the transform to the config yourself."
             )
         if self._section.trace and not self._pipelines.prepared:

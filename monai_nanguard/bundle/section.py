@@ -10,16 +10,15 @@ from typing import Any
 
 from monai.bundle import ConfigParser, ReferenceResolver
 
+from monai_nanguard.data.filling import Filling
 from monai_nanguard.errors import ArgumentError
 from monai_nanguard.handlers.nan_guard import NanGuard
 from monai_nanguard.scan.bundles import TRAINER_IDS, first_id
-from monai_nanguard.transforms.fill_non_finite import FillNonFinited
 
 SECTION = "nanguard"
 _EVALUATOR_IDS = ("evaluator", "validate#evaluator")
 _OWN_OPTIONS = ("trainer", "trace", "fill")
 _GUARD_OPTIONS = tuple(inspect.signature(NanGuard).parameters)
-_FILL_OPTIONS = tuple(inspect.signature(FillNonFinited).parameters)
 # MONAI's command line reads values as Python, and leaves JSON's words as text.
 _WORDS = {"true": True, "false": False, "null": None}
 
@@ -31,12 +30,14 @@ class Section:
     Attributes:
         trainer: The trainer's id, or the evaluator's in a config that has no trainer.
         trace: Whether to trace the preprocessing.
-        fill: The arguments of the `FillNonFinited` to insert, or None for none.
+        fill: What fills the files as they are loaded, if anything does.
+        gives_substitutes: Whether a damaged sample is more than named.
     """
 
     trainer: str
     trace: bool
-    fill: dict[str, Any] | None
+    fill: Filling | None
+    gives_substitutes: bool
 
 
 def is_within(name: str) -> bool:
@@ -67,18 +68,13 @@ def read_section(parser: ConfigParser) -> Section:
     section = _raw(parser)
     _check_names(SECTION, section, (*_OWN_OPTIONS, *_GUARD_OPTIONS))
     plain = {key: value for key, value in section.items() if key in _GUARD_OPTIONS and _is_plain(value)}
-    NanGuard(**{"output_dir": ".", **plain})
+    options = NanGuard(**{"output_dir": ".", **plain})._state.options
     own = {key: parser.get_parsed_content(f"{SECTION}#{key}") for key in ("trace", "fill") if key in section}
     trace, fill = own.get("trace", True), own.get("fill", False)
     if not isinstance(trace, bool):
         raise ArgumentError(f"{SECTION}#trace must be true or false, got {trace!r}.")
-    if not isinstance(fill, bool | dict):
-        raise ArgumentError(f"{SECTION}#fill must be true, false or the arguments of FillNonFinited, got {fill!r}.")
-    fill = {} if fill is True else None if fill is False else fill
-    if fill:
-        _check_names(f"{SECTION}#fill", fill, _FILL_OPTIONS)
-        FillNonFinited(**{"keys": "image", **fill})
-    return Section(_trainer_id(parser, section.get("trainer")), trace, fill)
+    filling = None if fill is False else Filling(fill, f"{SECTION}#fill", is_for_all=False)
+    return Section(_trainer_id(parser, section.get("trainer")), trace, filling, options.gives_substitutes)
 
 
 def make_guard(parser: ConfigParser) -> NanGuard:
@@ -89,7 +85,9 @@ def make_guard(parser: ConfigParser) -> NanGuard:
         options["output_dir"] = own or f"{root or '.'}/eval"  # Where MONAI's experiment tracking writes too.
     if options.get("policy") == "stop":  # A config cannot ask whether its run was stopped, and would go on to export.
         options.setdefault("raise_on_stop", True)
-    return NanGuard(**options)
+    guard = NanGuard(**options)
+    guard._state.fill_option = f"--{SECTION}#fill true"
+    return guard
 
 
 def guard_options(parser: ConfigParser) -> list[str]:

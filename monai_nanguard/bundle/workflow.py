@@ -79,7 +79,8 @@ class GuardedWorkflow(ConfigWorkflow):
         with scripts_importable(self._files), _unwrapped():
             self._guarding = Guarding(self.parser)
             self.parser.ref_resolver = SharedResolver(self._guarding)
-            return super().initialize()
+            with self._guarding.loading():
+                return super().initialize()
 
     def run(self) -> Any:
         """Run the bundle.
@@ -93,7 +94,7 @@ class GuardedWorkflow(ConfigWorkflow):
         if self._guarding is None:
             raise NanGuardError("Call initialize() before run().")
         try:
-            with _unwrapped():
+            with _unwrapped(), self._guarding.loading():
                 result = super().run()
             self._guarding.conclude()
         except TrainingStopped:

@@ -95,9 +95,10 @@ def _options(settings: Sequence[str], output_dir: Path) -> dict[str, Any]:
 
 
 def _check(options: dict[str, Any]) -> None:
-    from monai_nanguard.guard.base import Guard  # Here, since it imports torch.
+    from monai_nanguard.guard.base import Guard  # Here, since they import torch.
+    from monai_nanguard.loops.unedited import filling_for, guard_training
 
-    known = [name for name in inspect.signature(Guard).parameters if name not in _NEED_CODE]
+    known = [name for name in inspect.signature(guard_training).parameters if name not in _NEED_CODE]
     for name in options:
         if name in _NEED_CODE:
             raise ArgumentError(f"{name} takes an object, so pass it in the script: guard_training({name}=...).")
@@ -105,7 +106,8 @@ def _check(options: dict[str, Any]) -> None:
             close = get_close_matches(name, known, 1)
             hint = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(known)}."
             raise ArgumentError(f"--set knows no option {name!r}. {hint}")
-    Guard(**options)
+    Guard(**{name: value for name, value in options.items() if name != "fill"})
+    filling_for(options.get("fill"))
 
 
 def _report(folder: Path) -> None:

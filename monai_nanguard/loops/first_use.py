@@ -1,4 +1,4 @@
-"""Under `nanguard run`, starts the guard when a process first uses a network, an optimizer, a loader or a trainer."""
+"""Under `nanguard run`, starts the guard when a process first uses a network, an optimizer, a dataset or a trainer."""
 
 from __future__ import annotations
 
@@ -24,6 +24,12 @@ TRAINERS = {
     "ignite.engine.engine": ("Engine", ("run",)),
     "lightning.pytorch.trainer.trainer": ("Trainer", ("fit", "validate", "test", "predict")),
     "pytorch_lightning.trainer.trainer": ("Trainer", ("fit", "validate", "test", "predict")),
+}
+
+# A cache reads files before anything else is used, and the option `fill` must be in place before a file is read.
+_READERS = {
+    "monai.data.dataset": ("Dataset", ("__init__",)),
+    "monai.transforms.io.array": ("LoadImage", ("__init__",)),
 }
 
 _waiting: list[Undo] = []
@@ -54,7 +60,7 @@ def wait_for_first_use(start: Callable[[], object]) -> None:
     warn_of_other_threads([])
     for kind, name in ((torch.nn.Module, "__call__"), (torch.optim.Optimizer, "__init__"), (DataLoader, "__iter__")):
         _wait_for(start, kind, (name,))
-    for module, (kind_name, names) in TRAINERS.items():
+    for module, (kind_name, names) in {**TRAINERS, **_READERS}.items():
         when_imported(_waiting, module, partial(_wait_in, start, kind_name, names))
 
 

@@ -6,20 +6,23 @@ import atexit
 import inspect
 import sys
 import threading
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from monai_nanguard.errors import TrainingStopped
 from monai_nanguard.guard.base import Guard, with_options
+from monai_nanguard.logs import logger
 from monai_nanguard.loops import first_use
 from monai_nanguard.loops.listener import ProgramListener
 from monai_nanguard.loops.threads import unguarded
+from monai_nanguard.patching import Undo, run_all
 
 _active: list[ProgramGuard] = []
 
 
 @with_options
-def guard_training(**options: Any) -> ProgramGuard:
+def guard_training(*, fill: bool | Mapping[str, Any] | None = None, **options: Any) -> ProgramGuard:
     """Guard whatever this thread goes on to train, with no other change to the script or notebook.
 
     Networks, optimizers, scalers and batches are found as the program uses them. A bad step is undone when its
@@ -29,6 +32,9 @@ def guard_training(**options: Any) -> ProgramGuard:
     The result has every guard's attributes. It ends with the program, with its `close()`, with its `with` block, or
     with this thread's next call.
 
+    Beside every guard's options it takes `fill`. With `True`, or with the arguments of `FillNonFinited`, it fills the
+    NaN and Inf in all that MONAI's loaders read, apart from the targets.
+
     Example:
         >>> guard = guard_training(output_dir="runs/spleen")
         >>> for batch in loader:
@@ -36,16 +42,31 @@ def guard_training(**options: Any) -> ProgramGuard:
         ...     dice_loss(model(batch["image"]), batch["label"]).backward()
         ...     optimizer.step()
     """
-    guard = ProgramGuard(**{**first_use.command_options(), **options})
+    options = {**first_use.command_options(), **options}
+    fill = own if (own := options.pop("fill", False)) and fill is None else fill
+    guard = ProgramGuard(**options)
+    filling = filling_for(fill)
     first_use.stop_waiting()
     for earlier in list(_active):
         if earlier._thread == threading.get_ident():
             earlier.close()
-    guard._start()
+    guard._start(filling)
     return guard
 
 
-guard_training.__signature__ = inspect.signature(Guard)  # type: ignore[attr-defined]
+_FILL = inspect.Parameter("fill", inspect.Parameter.KEYWORD_ONLY, default=False)
+guard_training.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+    [*inspect.signature(Guard).parameters.values(), _FILL]
+)
+
+
+def filling_for(fill: Any) -> Any:
+    """The `Filling` that the option asks for, or `None`."""
+    if fill is None or fill is False:
+        return None
+    from monai_nanguard.data.filling import Filling  # Here, since importing MONAI takes seconds.
+
+    return Filling(fill)
 
 
 class ProgramGuard(Guard):
@@ -53,12 +74,16 @@ class ProgramGuard(Guard):
 
     _hooks: ProgramListener | None = None
     _thread: int | None = None
+    _undo: list[Undo]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_hooks": None}
+        return {**vars(self), "_hooks": None, "_undo": []}
 
-    def _start(self) -> None:
-        self._state.is_unedited = True
+    def _start(self, filling: Any) -> None:
+        self._state.is_unedited, self._undo = True, []
+        self._state.fill_option = "--set fill=true" if first_use.command_options() else "guard_training(fill=True)"
+        if filling:
+            filling.install(self._undo)
         self._hooks = ProgramListener(self._state, self._at_exit)
         self._thread = threading.get_ident()
         _active.append(self)
@@ -86,6 +111,12 @@ class ProgramGuard(Guard):
         if installed:
             _active.remove(self)
             atexit.unregister(self._at_exit)
+            run_all(self._undo)
             installed.close(error)
             if error is None and not _active:
                 unguarded.raise_if_ruined()
+            loaders = self._state.loaders
+            if error is None and not loaders.steps and (files := loaders.reporter.final_substitutes()):
+                message = f"The program never trained, and its result lacks a case: {files[0].reason}"
+                logger.error(message)
+                raise TrainingStopped(message)

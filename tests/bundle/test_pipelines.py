@@ -1,6 +1,7 @@
 """What GuardedWorkflow adds to a bundle's preprocessing."""
 
 import pytest
+import torch
 from monai.transforms import Compose, Invertd, LoadImaged
 
 from monai_nanguard import NanGuardError
@@ -18,7 +19,8 @@ def test_fill_mends_training_and_validation_and_leaves_the_bundles_compose_alone
     write_cases(bad=[2, 7])
     workflow = run(nested(), **{"nanguard#fill": "true"})
     assert not recorded() and is_finite(checkpoint()) and workflow.evaluator.state.best_metric > 0
-    assert steps(workflow.train_dataset.transform)[:3] == ["LoadImaged", "EnsureChannelFirstd", "FillNonFinited"]
+    assert workflow.train_dataset[2]["image_filled"] == 1
+    assert "image_filled" not in LoadImaged("image")({"image": "data/image_2.nii"})
     assert "FillNonFinited" not in steps(workflow.train_preprocessing)
 
 
@@ -46,19 +48,19 @@ def test_a_loader_in_a_nested_compose_is_found():
 
 
 def test_the_choices_of_a_one_of_stay_as_they_are():
-    write_cases()
+    write_cases(bad=[2])
     config = nested()
     config["fixed"][0] = target("OneOf", transforms=[config["fixed"][0]])
     workflow = create(config, nanguard={"fill": True})
     assert [type(step) for step in workflow.train_dataset.transform.transforms[0].transforms] == [LoadImaged]
-    with pytest.raises(NanGuardError, match="found no place for FillNonFinited"):
-        workflow.run()
+    assert workflow.train_dataset[2]["image_filled"] == 1
 
 
 def test_an_array_pipeline_is_filled():
     write_cases(bad=[2])
     config = {**flat(), "images": target("Dataset", data=["data/image_2.nii"], transform=target("LoadImage"))}
-    image = create(config, nanguard={"fill": {"replacement": 7}}).parser.get_parsed_content("images")[0]
+    workflow = create(config, nanguard={"fill": {"replacement": 7}})
+    image = workflow.parser.get_parsed_content("images")[0]
     assert image[1, 2, 3] == 7
 
 
@@ -90,14 +92,30 @@ def test_a_bundles_own_tracing_keeps_its_action():
         dataset[3]
 
 
-def test_a_warm_persistent_cache_is_mentioned_and_still_names_the_file(caplog):
+@pytest.mark.parametrize("is_random", [False, True])
+@pytest.mark.parametrize("fill", [False, True])
+def test_a_persistent_cache_serves_guarded_and_unguarded_runs_alike(fill, is_random):
+    def samples(workflow, count, folder, **options):
+        cached = target(
+            "PersistentDataset", data=f"$@cases[:{count}]", transform="@train#preprocessing", cache_dir=folder
+        )
+        config = nested() if is_random else {**nested(), "random": []}
+        made = create(config, workflow, **{"train#dataset": cached}, **options)
+        return list(made.train_dataset)
+
+    write_cases(bad=[2])
+    samples("ConfigWorkflow", 3, "warm")
+    guarded = samples("monai_nanguard.GuardedWorkflow", 6, "warm", nanguard={"fill": fill})
+    assert len({frozenset(sample) for sample in guarded}) == 1 and is_finite(guarded[2]["image"]) == fill
+    for warm, cold in zip(samples("ConfigWorkflow", 6, "warm"), samples("ConfigWorkflow", 6, "cold"), strict=True):
+        assert warm.keys() == cold.keys() and torch.allclose(warm["image"], cold["image"], equal_nan=True)
+
+
+def test_a_warm_persistent_cache_still_names_the_file():
     write_cases(bad=[2])
     dataset = target("PersistentDataset", data="$@cases[:6]", transform="@train#preprocessing", cache_dir="cache")
     run(nested(), **{"train#dataset": dataset})
-    assert "is not empty" not in caplog.text
-    workflow = run(nested(), **{"train#dataset": dataset})
-    assert "The cache in cache is not empty" in caplog.text
-    assert "data/image_2.nii" in str(workflow.guard.incidents[0])
+    assert blamed(run(nested(), **{"train#dataset": dataset}).guard.incidents) == [("skipped", "data/image_2.nii")]
 
 
 def test_the_bundles_compose_still_inverts_a_one_of_after_filling():
