@@ -18,11 +18,10 @@ from monai_nanguard.guard.policy import LONGEST_PASS
 from monai_nanguard.guard.training_run import SHORTEST_FOLD
 from monai_nanguard.hooks import owner
 from monai_nanguard.loops.arithmetic import Arithmetic
-from monai_nanguard.loops.batches import Batches
 from monai_nanguard.loops.losses import Losses
 from monai_nanguard.loops.models import Model, Models
 from monai_nanguard.loops.networks import Network, Networks
-from monai_nanguard.loops.recording import Recording
+from monai_nanguard.loops.recording import Batches, Recording
 from monai_nanguard.step.exceptions import in_short
 from monai_nanguard.step.step import StepInfo
 from monai_nanguard.tensors.fused import device_is_lost
