@@ -13,13 +13,16 @@ from monai_nanguard.explain.data_advice import for_mostly_non_finite
 from monai_nanguard.guard.base import GuardState
 from monai_nanguard.incidents.records import Incident
 from monai_nanguard.step.result import StepResult
+from monai_nanguard.step.symptoms import Kind
 
 
 def after_bad_step(guard: GuardState, incident: Incident, result: StepResult, used: Sequence[Delivery]) -> Incident:
     """`used` are the loaders' batches that the step has probably used."""
     fault, loaders = result.fault, guard.loaders
     assert fault is not None
-    fields = fault.bad_fields if incident.cause == "bad_input" else ()
+    # No replay reaches a plain loss function in an unedited loop. NaN that no good step has held is then the suspect.
+    is_suspect = incident.cause == "unknown" and fault.symptom(Kind.OUTPUT, Kind.LOSS)
+    fields = fault.bad_fields if incident.cause == "bad_input" or is_suspect else ()
     if fields and result.is_bad and not fault.changed_batch:
         loaders.note_spoiled(used, {field.key: field.role for field in fields})
         if fault.traits.batch.is_from_nnunet:
