@@ -206,11 +206,16 @@ class Loaders:
 
     def _checked(self, source: Pass, delivery: Delivery, batch: Any, error: Exception | None) -> Any:
         """The batch that the program gets: the loader's own, unless it has a damaged sample."""
+        if source.owes and not self.trains():
+            raise BadVolumeError(f"{source.owes.reason}\nThe program has not used this case. {FIX}")
+        use = source.use or self.use_of(delivery)
         if error is None:
             # Good steps show where NaN is harmless, so the first pass of a training is searched too.
-            is_training = (source.use or self.use_of(delivery)) == TRAINING
-            is_routine = is_training and not self.spoiling
-            source.look(batch, delivery, not (is_routine and self.has_full_pass), on_device=not is_routine)
+            is_routine = use == TRAINING and not self.spoiling
+            is_searched = (
+                bool(self.spoiling or not self.has_full_pass) if use == TRAINING else not delivery.history.is_finite
+            )
+            source.look(batch, delivery, is_searched and source.use != INFERENCE, on_device=not is_routine)
             if not (delivery.non_finite or delivery.blank or delivery.is_suspect or delivery.notes):
                 return batch
         use = source.use or self.use_of(delivery)
@@ -219,8 +224,12 @@ class Loaders:
         elif (error or self._is_damaged(source, delivery, batch, use)) and self._still_exists():
             with mending():
                 repair = BatchRepair(source, delivery, batch, error, self.reporter)
-                use = source.use or (self.use_of(delivery) if self.trains() else INFERENCE)
-                return repair.result(use, self._rules(source, use), self._gives_substitutes)
+                # Many scripts look at a first batch before they make their optimizer. A second batch would be no look.
+                is_look = delivery.has_grad and delivery.history.batches == 1 and not self.trains()
+                use = source.use or (self.use_of(delivery) if is_look or self.trains() else INFERENCE)
+                batch = repair.result(use, self._rules(source, use), self._gives_substitutes)
+                source.owes = next(iter(delivery.replaced), None) if is_look else None
+                return batch
         if error:
             raise error
         self.reporter.report(source, delivery, use)

@@ -60,6 +60,7 @@ class LoaderHistory:
         shuffles: Whether its sampler is one of torch's random ones.
         is_trained_on: Whether an optimizer that outlasts a batch has stepped on its batches.
         fits_each_case: Whether its batches get an optimizer each, as in a registration.
+        is_finite: Whether a whole pass has been searched, and no NaN or Inf has shown since.
         optimizers: Those that have stepped on its batches.
         unexplained: How many batches failed or held NaN, although none of their samples did when loaded again.
         sound_blanks: The indices of blank samples that were found undamaged, each with the rule that was used.
@@ -71,6 +72,7 @@ class LoaderHistory:
     unexplained: int = 0
     is_trained_on: bool = False
     fits_each_case: bool = False
+    is_finite: bool = False
     optimizers: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
     sound_blanks: set[tuple[int, bool]] = field(default_factory=set)
 
@@ -168,6 +170,7 @@ class Pass:
         parts: The parts of its first batch.
         leaves_out: Whether an evaluator reads it, which can do without a damaged sample.
         thread: The thread that began the pass.
+        owes: A sample that got a substitute only because its batch seemed to be a mere look at the data.
         first_notes: Notes that go with its first batch.
         memory: Whatever the handler wants to keep for the length of the pass.
     """
@@ -186,6 +189,8 @@ class Pass:
         self.is_batched = loader.batch_sampler is not None
         self._sampler = _RecordedSampler(loader.batch_sampler if self.is_batched else loader.sampler)
         self._inputs: set[Path] = set()
+        self._was_all_finite = True
+        self.owes: AffectedFile | None = None
         history.passes += 1
 
     def begin(self, loader: Any, iterate: Callable[[Any], Any]) -> Any:
@@ -208,6 +213,7 @@ class Pass:
             batch = fetch()
         except StopIteration:
             self.has_ended = True
+            self.history.is_finite |= self._was_all_finite
             raise
         except Exception as raised:
             error = raised
@@ -248,6 +254,8 @@ class Pass:
         """Note the batch's blank and empty inputs, and its NaN if asked to. A healthy input takes a few probes."""
         with suppress(Exception):  # A batch of a kind that cannot be looked at is left alone.
             self._look(batch, delivery, for_non_finite, on_device)
+        self._was_all_finite &= for_non_finite and not delivery.non_finite
+        self.history.is_finite &= not delivery.non_finite
 
     def _look(self, batch: Any, delivery: Delivery, for_non_finite: bool, on_device: bool) -> None:
         if self.parts is None:
@@ -261,13 +269,12 @@ class Pass:
                     is_odd |= for_non_finite and bool(non_finite_kinds(leaf))
                 elif (leaf.is_cpu or on_device) and leaf.layout is torch.strided and not leaf.is_nested:
                     is_odd |= for_non_finite and leaf.is_floating_point() and not math.isfinite(leaf.sum())
-                    is_odd |= path in self._inputs and _may_be_blank(leaf)
+                    is_odd |= path in self._inputs and _may_be_damaged(leaf)
         stories = batch.get(TRACE_KEY) if isinstance(batch, dict) else None
         delivery.is_suspect = isinstance(stories, list) and any(getattr(one, "lost", None) for one in stories)
         if is_odd:
             whole = Batch(batch)
-            if for_non_finite:
-                delivery.non_finite = {one.key: one.role for one in whole.fields if non_finite_kinds(one.tensor)}
+            delivery.non_finite = {one.key: one.role for one in whole.fields if non_finite_kinds(one.tensor)}
             for one in whole.with_role("input"):
                 delivery.is_suspect |= not one.tensor.numel()
                 delivery.blank.update(blank_rows(one))
@@ -281,8 +288,8 @@ def blank_rows(one: Field) -> Iterator[tuple[int, tuple[str, bool]]]:
             yield row, (one.key, all(found))
 
 
-def _may_be_blank(images: Tensor) -> bool:
-    """Whether some channel of some image has no voxels, or has one value along a diagonal."""
+def _may_be_damaged(images: Tensor) -> bool:
+    """Whether some channel of some image has no voxels, or has NaN or one single value along a diagonal."""
     if not images.numel():
         return True
     line = images
@@ -290,7 +297,7 @@ def _may_be_blank(images: Tensor) -> bool:
         # The middle of the longer axis, since the corners of a scan are background.
         line = line.diagonal(int((line.shape[-1] - line.shape[-2]) / 2), -2, -1)
     probes = line[..., :: max(line.shape[-1] // _PROBES, 1)]
-    return bool((probes == probes[..., :1]).all(-1).any())
+    return not bool((probes.amax(-1) > probes.amin(-1)).all())
 
 
 class _RecordedSampler:

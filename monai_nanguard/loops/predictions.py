@@ -132,6 +132,8 @@ class Predictions:
         advice = "Check the weights with `nanguard checkpoint`."
         if output.is_half:
             advice = f"Wrap the inferer in GuardedInferer, which computes such a result again in float32. {advice}"
+        if fields and (delivery := delivery_of(output.batch)):
+            delivery.history.is_finite = False  # The next passes are searched again.
         if fields:
             cause, finding = "bad_input", f"The batch holds NaN or Inf in {some([repr(f.key) for f in fields], 3)}."
             advice = "Repair or remove this file, and compute the score again. `nanguard scan` lists the bad files."

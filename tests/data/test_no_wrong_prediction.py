@@ -98,3 +98,14 @@ def test_a_job_that_fits_each_case_gets_no_other_case():
         for batch in shuffled(dataset(cases), batch_size=1, shuffle=False):
             fitted += fit_inline([batch])[0]
     assert fitted == [case["image"] for case in cases[:3]]
+
+
+def test_a_look_at_the_first_batch_before_the_optimizer_exists_does_not_end_the_script():
+    cases = write_cases(6)
+    file = damage(cases[0]["image"], "truncated")
+    with guard_training():
+        assert file not in names(next(iter(DataLoader(dataset(cases), batch_size=2))))
+        with pytest.raises(BadVolumeError, match=file):
+            list(DataLoader(dataset(cases), batch_size=2))
+        with pytest.raises(BadVolumeError, match=file):
+            make_network().eval()(next(iter(DataLoader(dataset(cases))))["image"])

@@ -386,3 +386,13 @@ def test_a_smart_cache_goes_on_replacing_past_an_unreadable_file():
             data.update_cache()
             assert len(fit_inline(shuffled(data), epochs=1)) == 2
         data.shutdown()
+
+
+def test_a_validation_file_that_goes_bad_in_mid_run_gets_a_substitute():
+    validation = write_cases(4, "val")
+    loaders = shuffled(dataset(write_cases(4))), DataLoader(dataset(validation))
+    with guard_training(output_dir="run") as guard:
+        fit_inline(*loaders, epochs=2)
+        file = damage(validation[1]["image"], "nan")
+        fit_inline(*loaders, epochs=2)
+    assert recorded() == {(file, "validation", "nan", "replaced"): 2} and not guard.alerts
