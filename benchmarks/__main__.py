@@ -10,6 +10,7 @@ from benchmarks.tables import Long
 
 NAMES = (
     "transforms",
+    "loading",
     "steps",
     "scripts",
     "inference",
