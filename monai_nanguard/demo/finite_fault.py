@@ -12,7 +12,7 @@ from monai.data import CacheDataset, DataLoader
 from monai.metrics import compute_dice
 from monai.transforms import CenterSpatialCropd, Lambdad
 
-from monai_nanguard.demo.cases import BLANK, WITH_NAN, Cases
+from monai_nanguard.demo.cases import BLANK, TRUNCATED, WITH_NAN, Cases
 from monai_nanguard.demo.training import new_network, one_thread, preprocessing
 from monai_nanguard.incidents.records import Incident
 from monai_nanguard.loops.unedited import guard_training
@@ -31,7 +31,8 @@ class Reaction:
 @one_thread()
 def train_on_a_wrong_mask(cases: Cases, on_step: Callable[[], Any]) -> dict[bool, Reaction]:
     """Learn white matter from the undamaged cases, without the guard and with it."""
-    sound = [case for index, case in enumerate(cases.training) if index not in (*WITH_NAN, *BLANK)]
+    kept = (index for index in range(len(cases.training)) if index not in (*WITH_NAN, *BLANK))
+    sound = [cases.training[index + (index in TRUNCATED)] for index in kept]
     steps: list[Any] = [*preprocessing(), Lambdad("label", lambda label: (label == 2).float())]
     dataset = CacheDataset(sound, [*steps, CenterSpatialCropd(("image", "label"), 16)], progress=False)
     held_out = next(iter(DataLoader(CacheDataset(cases.held_out, steps, progress=False), batch_size=len(sound))))

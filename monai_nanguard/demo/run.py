@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-from monai_nanguard.demo.cases import BLANK, CREDIT, WITH_NAN, Cases, load_template
+from monai_nanguard.demo.cases import BLANK, CREDIT, TRUNCATED, WITH_NAN, Cases, load_template
 from monai_nanguard.demo.folder import claim
 from monai_nanguard.errors import NanGuardError
 from monai_nanguard.incidents.files import HISTORY
@@ -64,7 +64,7 @@ def _train_all(folder: Path, cases: Cases) -> tuple[dict[str, Result], dict[bool
     records = folder / _RECORDS
     files = [folder / _LOG, *(folder / way.checkpoint for way in WAYS), *cases.files()]
     files += [folder / unedited.CHECKPOINT, records / "report.html"]
-    names = "incidents.jsonl", "alerts.jsonl", HISTORY
+    names = "incidents.jsonl", "files.jsonl", "alerts.jsonl", HISTORY
     claim(folder, [*files, *(folder / own / name for own in (_RECORDS, unedited.RECORDS) for name in names)], records)
     cases.write(template)
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
@@ -102,14 +102,16 @@ def _logging_to(file: Path) -> Iterator[None]:
 
 def _show(cases: Cases, results: dict[str, Result], reactions: dict[bool, Reaction]) -> None:
     console = Console(highlight=False, markup=False, emoji=False)
-    names = [" and ".join(Path(cases.training[i]["image"]).name for i in some) for some in (WITH_NAN, BLANK)]
+    names = [" and ".join(Path(cases.training[i]["image"]).name for i in some) for some in (WITH_NAN, BLANK, TRUNCATED)]
 
     def say(text: str) -> None:
         print(f"\n{textwrap.fill(text, min(console.width, 100))}")
 
     say(
         f"A small UNet learned grey and white matter from {len(cases.training)} cases cut from the {CREDIT}. "
-        f"The damage was injected: {names[0]} are NaN outside the brain mask, and {names[1]} is blank."
+        f"The damage was injected: {names[0]} are NaN outside the brain mask, {names[1]} is blank, "
+        f"{names[2]} is truncated, and the validation case {Path(cases.validation[-1]['image']).name} has a slice "
+        "of NaN."
     )
     table = Table("Guard", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for title in ("Steps done", "Checkpoint", "Held-out Dice"):
@@ -125,7 +127,7 @@ def _show(cases: Cases, results: dict[str, Result], reactions: dict[bool, Reacti
         "other half of the same brain: one template shows the mechanics, not accuracy."
     )
     if incidents := results["NanGuard alone"].incidents:
-        say(f"NanGuard recorded {len(incidents)} incidents. The first:")
+        say("NanGuard skipped the first step that NaN spoiled. From then on, damaged files got substitutes.")
         print(f"\n{incidents[0]}")
     unguarded, guarded = reactions[False], reactions[True]
     say(

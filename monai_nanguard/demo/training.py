@@ -12,13 +12,13 @@ import torch
 from ignite.engine import Events
 from ignite.handlers import TerminateOnNan
 from monai.data import CacheDataset, DataLoader, Dataset
-from monai.engines import SupervisedTrainer
-from monai.handlers import CheckpointSaver
+from monai.engines import SupervisedEvaluator, SupervisedTrainer
+from monai.handlers import CheckpointSaver, MeanDice, ValidationHandler, from_engine
 from monai.losses import DiceCELoss
 from monai.metrics import compute_dice
 from monai.networks import one_hot
 from monai.networks.nets import UNet
-from monai.transforms import Compose, LoadImaged, RandSpatialCropd, ScaleIntensityRanged
+from monai.transforms import AsDiscreted, Compose, LoadImaged, RandSpatialCropd, ScaleIntensityRanged
 
 from monai_nanguard.data.guarded_dataset import GuardedDataset
 from monai_nanguard.demo.cases import Cases
@@ -97,6 +97,15 @@ def train(way: Way, cases: Cases, folder: Path, records: Path, on_step: Callable
     torch.manual_seed(_SEED)
     network, handler, done = new_network(), way.handler(records), []
     saver = CheckpointSaver(str(folder), {"model": network}, save_final=True, final_filename=way.checkpoint)
+    evaluator = SupervisedEvaluator(
+        device=torch.device("cpu"),
+        val_data_loader=DataLoader(Dataset(cases.validation, preprocessing())),
+        network=network,
+        postprocessing=AsDiscreted(("pred", "label"), argmax=(True, False), to_onehot=_CLASSES),
+        key_val_metric={"dice": MeanDice(include_background=False, output_transform=from_engine(["pred", "label"]))},
+    )
+    if type(handler) is NanGuard:
+        handler.attach(evaluator)
     trainer = SupervisedTrainer(
         device=torch.device("cpu"),
         max_epochs=_EPOCHS,
@@ -104,7 +113,7 @@ def train(way: Way, cases: Cases, folder: Path, records: Path, on_step: Callable
         network=network,
         optimizer=torch.optim.Adam(network.parameters(), 0.01),
         loss_function=DiceCELoss(to_onehot_y=True, softmax=True),
-        train_handlers=[saver],
+        train_handlers=[ValidationHandler(max(_EPOCHS // 2, 1), evaluator), saver],
         decollate=False,
     )
     trainer.add_event_handler(Events.ITERATION_COMPLETED, handler)
@@ -135,9 +144,10 @@ def _loader(cases: Cases, with_transforms: bool) -> DataLoader:
     crop = RandSpatialCropd(_KEYS, _PATCH)
     steps: list[Callable[..., Any]] = [load, normalize, crop]
     if with_transforms:
-        # The check follows the random crop, and so the cache: GuardedDataset can then replace what fails it.
+        # The check follows the random crop, so that GuardedDataset draws a blank crop again.
         steps = [load, FillNonFinited("image"), normalize, crop, CheckVolumed(_KEYS)]
-    dataset: Any = CacheDataset(cases.training, Compose(steps).set_random_state(_SEED), progress=False)
+    # The cache is filled as the files are used, since a handler cannot guard what is read before its engine runs.
+    dataset: Any = CacheDataset(cases.training, Compose(steps).set_random_state(_SEED), runtime_cache=True)
     order = torch.Generator().manual_seed(_SEED)
     dataset = GuardedDataset(dataset) if with_transforms else dataset
     return DataLoader(dataset, batch_size=_BATCH_SIZE, shuffle=True, generator=order)

@@ -26,7 +26,11 @@ _SCRIPT = Path(__file__).with_name("plain_script.py")
 def started(cases: Cases, folder: Path) -> Iterator[Callable[[Callable[[], Any]], training.Result]]:
     """The script runs beside the other trainings. Yields a function that reports its steps and waits for its result."""
     command = [sys.executable, "-m", "monai_nanguard", "run", f"--output-dir={folder / RECORDS}", str(_SCRIPT)]
-    arguments = [str(folder / CHECKPOINT), str(training.epochs()), *(case["image"] for case in cases.training)]
+    arguments = [
+        str(folder / CHECKPOINT),
+        str(training.epochs()),
+        *(case["image"] for case in cases.training + cases.validation),
+    ]
 
     def finish(on_step: Callable[[], Any]) -> training.Result:
         steps = 0

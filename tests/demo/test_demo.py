@@ -34,8 +34,9 @@ def test_the_table_tells_what_each_guard_saved(demo):
     stock, safe, mended, guarded, unedited = rows
     incidents = (folder / "nan_guard" / "incidents.jsonl").read_text().splitlines()
     first_bad = json.loads(incidents[0])["iteration"]
+    assert [json.loads(line)["action"] for line in incidents] == ["skipped", "excluded"]
 
-    assert [row[0] for row in rows[:4]] == [first_bad, first_bad - 1, mended[1], guarded[1] - len(incidents)]
+    assert [row[0] for row in rows[:4]] == [first_bad, first_bad - 1, mended[1], guarded[1] - 1]
     assert [row[2] for row in rows] == ["NaN", "finite", "finite", "finite", "finite"]
     assert stock[3] == 0 and max(safe[3], 0.8) < min(mended[3], guarded[3], unedited[3])
     checkpoints = [torch.load(folder / way.checkpoint, weights_only=True) for way in training.WAYS]
@@ -58,11 +59,17 @@ def test_a_mask_of_255_is_named_and_the_guard_saves_the_run(demo):
 
 def test_it_names_the_files_that_it_damaged_and_no_others(demo):
     outcome, folder = demo
-    images = {file.name: nib.load(file).get_fdata() for file in sorted((folder / "cases" / "images").iterdir())}
-    with_nan = [name for name, voxels in images.items() if np.isnan(voxels).any()]
+    images, truncated = {}, []
+    for file in sorted((folder / "cases" / "images").iterdir()):
+        try:
+            images[file.name] = nib.load(file).get_fdata()
+        except EOFError:
+            truncated.append(file.name)
+    *with_nan, validation = [name for name, voxels in images.items() if np.isnan(voxels).any()]
     blank = [name for name, voxels in images.items() if not voxels.any()]
     text = " ".join(outcome.out.split())
-    assert f"injected: {' and '.join(with_nan)} are NaN outside the brain mask, and {blank[0]} is blank" in text
+    assert f"injected: {' and '.join(with_nan)} are NaN outside the brain mask, {blank[0]} is blank" in text
+    assert f"{' and '.join(truncated)} is truncated, and the validation case {validation} has" in text
     assert len(blank) == 1 and "not accuracy" in text
 
 
