@@ -160,8 +160,6 @@ class OpenStep:
             f"{'' if folder is None else f'output_dir={str(folder)!r}'})` before the loop, and put the lines of the "
             "step in `with guard.step(batch):`."
         )
-        if self.did_backward and torch.is_anomaly_enabled():
-            text += " Or remove set_detect_anomaly(True), which raises where the guard would skip."
         return text if folder is not None else f"{text} With an output_dir, the guard would have saved last_good.pt."
 
 

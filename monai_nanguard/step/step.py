@@ -233,7 +233,10 @@ class Step:
         self._in_backward = True
         try:
             with self.context.passes.backward() if self._model.parts.wrappers else nullcontext():
-                backward(*args, **kwargs)
+                # Anomaly detection would end an unedited script for a NaN that is about to be skipped.
+                is_fatal = self.info.is_unedited and torch.is_anomaly_enabled()
+                with torch.autograd.set_detect_anomaly(True, check_nan=False) if is_fatal else nullcontext():
+                    backward(*args, **kwargs)
         finally:
             self._in_backward = False
         if not (self._model.parts.optimizers or self._model.parts.scalers):

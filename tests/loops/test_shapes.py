@@ -254,14 +254,21 @@ def test_training_on_another_thread_is_said_and_can_have_its_own_guard(caplog):
     assert [actions(guard) for guard in (guards[0], main)] == [[(2, "skipped")], [(3, "skipped")]]
 
 
-@pytest.mark.filterwarnings("ignore:.*[Aa]nomaly", "ignore:Error detected")
+def test_a_script_that_detects_anomalies_survives_a_nan():
+    job = Plain()
+    with torch.autograd.set_detect_anomaly(True), guard_training() as guard:
+        train(loader(make_batches(3, {2})), job.net, job.optimizer)
+        assert torch.is_anomaly_check_nan_enabled()
+    assert actions(guard) == [(2, "skipped")] and is_finite(state_of(job.net))
+
+
 @pytest.mark.parametrize("has_folder", [False, True])
 def test_the_advice_for_an_exception_fits_the_script(has_folder, tmp_path):
     job, guard = Plain(), guard_training(output_dir=tmp_path if has_folder else None)
-    with torch.autograd.set_detect_anomaly(True), pytest.raises(RuntimeError, match="nan values"), guard:
+    job.net.register_forward_hook(lambda _, given, output: torch.distributions.Normal(output, 1.0).mean)
+    with pytest.raises(ValueError, match="nan"), guard:
         train(loader(make_batches(2, {2})), job.net, job.optimizer)
     advice = guard.incidents[0].advice
-    assert "remove set_detect_anomaly(True)" in advice
     assert (f"StepGuard(output_dir={str(tmp_path)!r})" if has_folder else "would have saved last_good.pt") in advice
 
 
