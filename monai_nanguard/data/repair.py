@@ -14,6 +14,7 @@ from monai_nanguard.data.mending import Loaded, Mender, Rules
 from monai_nanguard.data.reporting import FIX, FileReporter
 from monai_nanguard.errors import BadVolumeError
 from monai_nanguard.incidents.records import INFERENCE
+from monai_nanguard.logs import logger
 
 
 class BatchRepair:
@@ -114,6 +115,7 @@ class BatchRepair:
         if damaged[0].error and is_inference:
             raise BadVolumeError(f"{damages[0].reason}\nThis case gets no prediction. {FIX}") from damaged[0].error
         if error := self._error or damaged[0].error:
+            logger.error(damages[0].reason)  # Python 3.10 prints no notes.
             raise unreadable.add_name(error, damages[0])
         self._delivery.lost = damages[0]
         return self._batch

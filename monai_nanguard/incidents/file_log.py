@@ -10,7 +10,6 @@ from monai_nanguard.logs import logger, printable
 
 _MOST_FILES = 100_000
 _MOST_LOGGED = 20
-_OUTCOMES = {"replaced": "In {}, another sample takes its place.", "none": "It is part of the {} data."}
 
 
 class FileLog:
@@ -33,11 +32,12 @@ class FileLog:
         counts[0] += 1
         if counts[0] >= 2 * counts[1]:
             self._write(file, rank)
-        if counts[0] == 1 and file.reason and not file.is_told and file.action in _OUTCOMES:
+        if counts[0] == 1 and file.reason and not file.is_told and (file.action == "replaced" or file.fault == "blank"):
             self._logged += 1
             if self._logged <= _MOST_LOGGED:
                 last = " Further files are only recorded." * (self._logged == _MOST_LOGGED)
-                logger.warning(printable(f"{file.reason.rstrip('.')}. {_OUTCOMES[file.action].format(file.use)}{last}"))
+                outcome = "another sample takes its place" if file.action == "replaced" else "it is used as it is"
+                logger.warning(printable(f"{file.reason.rstrip('.')}. In {file.use}, {outcome}.{last}"))
         return counts[0]
 
     def flush(self, rank: int) -> None:

@@ -260,21 +260,21 @@ class ProgramListener(LoopListener):
     def _raise_for_failed_prediction(self) -> None:
         if incident := self._predictions.failed:
             self._predictions.failed = None
-            self._record(incident)
-            raise BadVolumeError(str(incident))
+            raise BadVolumeError(str(self._record(incident)))
 
     def _alert(self) -> None:
         for alert in self._predictions.alerts() if self._predictions.waiting else ():
             self._record(alert)
 
-    def _record(self, incident: Incident) -> None:
+    def _record(self, incident: Incident) -> Incident:
         latest = self.finder.latest
         recorder = latest.run.recorder if latest else self._recorder or Recorder(self._guard.log.folder, own_rank())
         self._recorder = self._recorder if latest else recorder
         recorder.count(failed_predictions=incident.kind == "prediction")
         iteration = latest.iteration if latest else self.finder.batches.count
-        evidence = {**incident.evidence, "run": recorder.id}
-        recorder.record(replace(incident, iteration=iteration, evidence=evidence), self._guard.log)
+        incident = replace(incident, iteration=iteration, evidence={**incident.evidence, "run": recorder.id})
+        recorder.record(incident, self._guard.log)
+        return incident
 
     def _end_step(self, source: Any = None) -> None:
         """End the open step and record alerts on predictions. Outputs within a training step are no predictions."""

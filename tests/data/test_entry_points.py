@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from monai.data import DataLoader
+from monai.data import DataLoader, Dataset
 from monai.engines import SupervisedEvaluator, SupervisedTrainer
 from monai.handlers import CheckpointSaver, MeanDice, ValidationHandler, from_engine
 from monai.transforms import AsDiscreted
@@ -23,6 +23,7 @@ from tests.data.damaged import (
     train_step,
     write_cases,
 )
+from tests.test_docs import blocks_of
 
 pytestmark = [pytest.mark.usefixtures("own_folder"), pytest.mark.filterwarnings("ignore")]
 
@@ -38,8 +39,8 @@ def step_function(training, validation):
     )
 
 
-def engine(training, validation):
-    network, guard = make_network(), NanGuard(output_dir="run")
+def engine(training, validation, guard=None, dataset=dataset):
+    network, guard = make_network(), guard or NanGuard(output_dir="run")
     evaluator = SupervisedEvaluator(
         "cpu",
         DataLoader(dataset(validation)),
@@ -159,3 +160,13 @@ def test_a_wrong_folder_gives_the_programs_own_error(fit, use):
     with pytest.raises(RuntimeError) as caught:
         fit(*cases)
     assert "FileNotFoundError" in str(caught.getrepr(style="line", chain=True).chain)
+
+
+@pytest.mark.parametrize("kind", ["truncated", "missing", "nan", "all nan", "blank"])
+def test_the_first_example_of_the_readme_as_it_is_printed(kind):
+    readme, printed = Path(__file__).parents[2] / "README.md", {}
+    exec(blocks_of(readme)[0], printed)
+    training, validation = write_cases(12), write_cases(4, "val")
+    damage(training[5]["image"], kind), damage(validation[0]["image"], kind)
+    engine(training, validation, printed["guard"], lambda cases: Dataset(cases, printed["preprocessing"]))
+    assert has_learned("best.pt")
