@@ -24,3 +24,12 @@ class ArgumentError(NanGuardError, ValueError):
 
 class ArgumentTypeError(NanGuardError, TypeError):
     """An argument is the wrong kind of object. Users catch it as `TypeError` or `NanGuardError`."""
+
+
+def causes(error: BaseException | None) -> list[BaseException]:
+    """The exception, then the one that it was raised `from`, and so on."""
+    chain: list[BaseException] = []
+    while error is not None and error not in chain:
+        chain.append(error)
+        error = error.__cause__
+    return chain

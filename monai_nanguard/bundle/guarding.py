@@ -14,16 +14,19 @@ from monai.bundle import ConfigParser, ReferenceResolver
 from monai.transforms import Compose
 
 from monai_nanguard.bundle.pipelines import Pipelines
-from monai_nanguard.bundle.section import SECTION, guard_options, make_guard, read_section
+from monai_nanguard.bundle.section import SECTION, guard_options, make_guard, output_dir_of, read_section
 from monai_nanguard.data.caches import leave_unreadable_files_uncached
 from monai_nanguard.errors import ArgumentError, TrainingStopped
 from monai_nanguard.handlers import engine_internals as internals
 from monai_nanguard.handlers import roles
 from monai_nanguard.handlers.nan_guard import NanGuard
+from monai_nanguard.incidents.files import OutputFolder
+from monai_nanguard.incidents.job import PROGRAM
+from monai_nanguard.incidents.recorder import Recorder
 from monai_nanguard.logs import logger
 from monai_nanguard.patching import Undo, patched, run_all, undoing
 from monai_nanguard.ranks.ddp import wrappers_of
-from monai_nanguard.ranks.votes import world_size
+from monai_nanguard.ranks.votes import own_rank, world_size
 from monai_nanguard.scan.bundles import PREPROCESSING_IDS, first_id, follow, training_dataset_id
 
 _VALIDATION_IDS = ("validate#preprocessing", "val_transforms", "val_preprocessing")
@@ -58,6 +61,20 @@ class Guarding:
             only_names = not self._section.gives_substitutes
             leave_unreadable_files_uncached(undo, lambda: self._own_guard()._state.loaders.reporter, only_names)
             yield
+
+    @contextmanager
+    def recorded(self) -> Iterator[None]:
+        """Record the bundle's start and end. It may be killed or fail while it caches, before any engine runs."""
+        folder = output_dir_of(self._parser)
+        recorder = Recorder(None if folder is None else OutputFolder(folder), own_rank())
+        recorder.start("", PROGRAM)
+        try:
+            yield
+        except BaseException as error:
+            recorder.note_death(error)
+            raise
+        finally:
+            recorder.end()
 
     def _own_guard(self) -> NanGuard:
         self.guard = self.guard or make_guard(self._parser)

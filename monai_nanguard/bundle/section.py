@@ -80,14 +80,20 @@ def read_section(parser: ConfigParser) -> Section:
 def make_guard(parser: ConfigParser) -> NanGuard:
     """The guard that the section asks for. Its options may refer to the bundle's objects, which this builds."""
     options = {key: parser.get_parsed_content(f"{SECTION}#{key}") for key in guard_options(parser)}
-    if "output_dir" not in options:
-        own, root = (parser.get_parsed_content(key) if key in parser else None for key in ("output_dir", "bundle_root"))
-        options["output_dir"] = own or f"{root or '.'}/eval"  # Where MONAI's experiment tracking writes too.
+    options["output_dir"] = output_dir_of(parser)
     if options.get("policy") == "stop":  # A config cannot ask whether its run was stopped, and would go on to export.
         options.setdefault("raise_on_stop", True)
     guard = NanGuard(**options)
     guard._state.fill_option = f"--{SECTION}#fill true"
     return guard
+
+
+def output_dir_of(parser: ConfigParser) -> Any:
+    """The section's `output_dir`, or else the bundle's."""
+    if "output_dir" in _raw(parser):
+        return parser.get_parsed_content(f"{SECTION}#output_dir")
+    own, root = (parser.get_parsed_content(key) if key in parser else None for key in ("output_dir", "bundle_root"))
+    return own or f"{root or '.'}/eval"  # Where MONAI's experiment tracking writes too.
 
 
 def guard_options(parser: ConfigParser) -> list[str]:

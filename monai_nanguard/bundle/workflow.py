@@ -94,7 +94,7 @@ class GuardedWorkflow(ConfigWorkflow):
         if self._guarding is None:
             raise NanGuardError("Call initialize() before run().")
         try:
-            with _unwrapped(), self._guarding.loading():
+            with self._guarding.recorded(), _unwrapped(), self._guarding.loading():
                 result = super().run()
             self._guarding.conclude()
         except TrainingStopped:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import os
 import re
+import zlib
 from bisect import bisect_right
 from collections.abc import Mapping
 from types import CodeType
@@ -75,6 +76,16 @@ def files_of(dataset: Any, index: int) -> dict[str, list[str]]:
 
 def first_file(dataset: Any, index: int) -> str | None:
     return next((paths[0] for paths in files_of(dataset, index).values()), None)
+
+
+def identity_of(dataset: Any) -> str | None:
+    """`"size:checksum"`, which tells the folds of one job apart, and stays if a script makes its dataset anew."""
+    try:
+        size = len(dataset)
+        paths = [first_file(dataset, index) for index in range(0, size, max(size // 8, 1))]
+    except Exception:
+        return None
+    return f"{size}:{zlib.crc32(ascii(paths).encode()):08x}"
 
 
 def _is_as_long(table: Any, dataset: Any) -> bool:

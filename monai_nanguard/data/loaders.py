@@ -19,6 +19,7 @@ from monai_nanguard.data.mending import Rules, mending
 from monai_nanguard.data.repair import BatchRepair
 from monai_nanguard.data.reporting import FIX, NO_INDICES, FileReporter
 from monai_nanguard.errors import BadVolumeError
+from monai_nanguard.incidents import notes
 from monai_nanguard.incidents.records import INFERENCE, TRAINING, VALIDATION
 from monai_nanguard.patching import Undo
 
@@ -86,6 +87,8 @@ class Loaders:
         undo.append(partial(self._uninstall, watchers))
         hooks.intercept(undo, DataLoader, "__iter__", _iterate)
         if self._installed == 1:
+            notes.take()  # They are older than the guard.
+            self.reporter.since_step.clear()
             hooks.intercept(undo, Optimizer, "__init__", self._make_optimizer)
             hooks.intercept_when_imported(undo, "monai.data.thread_buffer", "ThreadBuffer", "__iter__", self._buffer)
             for module, kind, name in _WRITERS:
@@ -95,7 +98,8 @@ class Loaders:
         del watchers[max(place for place, watcher in enumerate(watchers) if watcher is self)]
         self._installed -= 1
         self._current = None
-        self.reporter.flush()
+        self.reporter.take_stray_notes(VALIDATION if self.steps else INFERENCE)
+        self.reporter.flush(is_last=not self._installed)
 
     def declare(self, undo: list[Undo], loader: Any, use: str) -> None:
         """Take a framework's word for what a loader is used for. An evaluator gets `PartlyLoaded` from it."""
@@ -163,6 +167,8 @@ class Loaders:
         used = [own, *(one for one in used if own in used and one is not own)] if own else used
         for one in used if is_good else ():
             self.harmless.update(one.non_finite)
+        if notes.waiting.notes:
+            self.reporter.take_stray_notes(TRAINING)
         if self.reporter.waiting or self.reporter.since_step:
             self.reporter.settle()
             self.reporter.since_step.clear()

@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from monai_nanguard import torch_compat
 from monai_nanguard.batches.batch import Batch, Field
+from monai_nanguard.data.listing import identity_of
 from monai_nanguard.incidents import notes
 from monai_nanguard.incidents.records import INFERENCE, TRACE_KEY, VALIDATION, AffectedFile
 from monai_nanguard.patching import set_until, undoing
@@ -237,6 +239,10 @@ class Pass:
             return [operator.index(index) for index in (given if self.is_batched else [given])]
         except TypeError:  # The dataset takes keys of its own.
             return []
+
+    @cached_property
+    def identity(self) -> str | None:
+        return identity_of(self.dataset)
 
     def collate(self, samples: list[Any]) -> Any:
         return self._collate_fn(samples if self.is_batched else samples[0])

@@ -99,7 +99,10 @@ class BatchRepair:
         keeps_nan = self._mender.is_mostly_non_finite
         kept = {place: one for place, one in enumerate(self._loaded) if not one.damage or (one.field and keeps_nan)}
         unloaded = {
-            place: (one.damage, first_file(self._source.dataset, one.index) or f"case {one.index}")
+            place: (
+                replace(one.damage, dataset=self._source.identity),
+                first_file(self._source.dataset, one.index) or f"case {one.index}",
+            )
             for place, one in enumerate(self._loaded)
             if one.damage and place not in kept
         }

@@ -11,11 +11,11 @@ from monai_nanguard.data import inspection, unreadable
 from monai_nanguard.data.listing import files_of, first_file, is_a, is_in_listed_order, sources_of
 from monai_nanguard.data.loading import Delivery, LoaderHistory, Pass
 from monai_nanguard.data.mending import mending, name_at_fault, of_blank
+from monai_nanguard.errors import causes
 from monai_nanguard.incidents import notes
 from monai_nanguard.incidents.file_log import FileLog
 from monai_nanguard.incidents.records import TRAINING, VALIDATION, AffectedFile, Sample
 from monai_nanguard.logs import logger, printable
-from monai_nanguard.tensors.exceptions import causes
 from monai_nanguard.tensors.fused import non_finite_kinds
 from monai_nanguard.tensors.values import is_blank
 
@@ -53,7 +53,7 @@ class FileReporter:
         """Record what was said or found about the files of a batch."""
         self.settle()
         for note in delivery.notes:
-            for file in _located(note, source, delivery.indices):
+            for file in _located(replace(note, dataset=source.identity), source, delivery.indices):
                 if use == VALIDATION and source.use is None and delivery.has_grad and not source.history.is_read:
                     self.waiting.append((file, delivery.history))
                 else:
@@ -74,8 +74,15 @@ class FileReporter:
         """The replaced files of loaders that were read only once, after the last step. Such a loader is a test."""
         return [file for file, history, count in self.since_step if history.passes == 1 and count == 1]
 
-    def flush(self) -> None:
+    def take_stray_notes(self, use: str) -> None:
+        """Record what transforms have said outside any loader, as in a loop over the dataset itself."""
+        for note in notes.take():
+            self.add(note, use, note.action)
+
+    def flush(self, is_last: bool) -> None:
         self.settle()
+        for file in self.final_substitutes() if is_last else ():
+            self._log.write(replace(file, use=VALIDATION, times=0, is_final=True), self._rank())
         self._log.flush(self._rank())
 
     def notes_of_cache(self, source: Pass) -> list[AffectedFile]:

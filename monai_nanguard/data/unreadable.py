@@ -12,10 +12,10 @@ from torch import OutOfMemoryError
 
 from monai_nanguard.data import inspection
 from monai_nanguard.data.listing import files_of, first_file, is_a
-from monai_nanguard.errors import BadVolumeError, NanGuardError
+from monai_nanguard.errors import BadVolumeError, NanGuardError, causes
 from monai_nanguard.incidents.records import FAULTS_OF_FILES, AffectedFile
 from monai_nanguard.logs import printable
-from monai_nanguard.tensors.exceptions import causes, is_numerical
+from monai_nanguard.tensors.exceptions import is_numerical
 
 _MACHINE_ERRORS = (MemoryError, OutOfMemoryError, ImportError, StopIteration)
 _MACHINE_CODES = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.ENOMEM, errno.EMFILE, errno.ENFILE)

@@ -234,7 +234,9 @@ class EvaluationRun:
         report = self._explainer.explain(attempt.result, again, self._run_facts())
         known = (sample for sample in report.incident.samples if sample.index < len(positions))
         samples = tuple(self._sample(positions[sample.index], sample.name) for sample in known)
-        return replace(report, incident=replace(report.incident, samples=samples))
+        source = self._whole[1].source() if self._whole[1] else None
+        evidence = {**report.incident.evidence, **({"dataset": source.identity} if source else {})}
+        return replace(report, incident=replace(report.incident, samples=samples, evidence=evidence))
 
     def _sample(self, position: int, name: str | None) -> Sample:
         batch, delivery, rows = self._whole
@@ -265,6 +267,7 @@ class EvaluationRun:
             "world_size": run_facts.world_size,
             "symptom": "a case failed to load" if file.fault == "unreadable" else "a case is damaged",
             "fault": file.fault,
+            "dataset": file.dataset,
             "finding": file.reason,
             "files": [name],
         }

@@ -15,16 +15,17 @@ from monai_nanguard.evaluation.run import EvaluationRun, LeftOut, RankFindings
 from monai_nanguard.explain.explainer import Explainer, RunFacts, rank_at_fault, with_action
 from monai_nanguard.finite.detectors import Trend
 from monai_nanguard.guard.base import GuardState
-from monai_nanguard.guard.messages import described
+from monai_nanguard.guard.messages import described, name_of
 from monai_nanguard.guard.training_run import TrainingRun
+from monai_nanguard.incidents.job import files_at_fault
+from monai_nanguard.incidents.process import job_id
 from monai_nanguard.incidents.recorder import Recorder
 from monai_nanguard.incidents.records import INFERENCE, VALIDATION, Incident, some
 from monai_nanguard.logs import logger, printable
 from monai_nanguard.patching import Undo
-from monai_nanguard.ranks.votes import Ranks, RollCall, Votes, own_rank, world_size
+from monai_nanguard.ranks.votes import Ranks, RollCall, Votes, own_rank, shared_job, world_size
 from monai_nanguard.state.discovery import DiscoveredObjects
 from monai_nanguard.step.context import StepContext
-from monai_nanguard.step.exceptions import in_short
 
 EXCLUDED_KEY = "nanguard_excluded"
 # Seconds that a rank which has finished its first validation waits for the others to start theirs.
@@ -107,6 +108,9 @@ class EvaluationSeries:
         recorder = training.recorder if training else self._own_recorder
         if recorder is not self._recorder:
             self._recorder, self._named = recorder, set()
+        if training is None and not setting.is_trial:
+            use, is_mirror = INFERENCE if setting.is_inference else VALIDATION, setting.looks_sharded and own_rank() > 0
+            recorder.start(name_of(context.model), use, is_mirror, shared_job(job_id()))
         self._setting, self._runs, self._recorded, self.conclusion = setting, self._runs + 1, 0, EvaluationResult()
         if training is None or training.guard is not guard:
             guard.stopped = False
@@ -170,6 +174,9 @@ class EvaluationSeries:
             self.conclusion = self._conclude_inference(findings, list(cases), conclusion)
         else:
             self.conclusion = self._conclude_validation(findings, samples, conclusion, where)
+            self._recorder.note_validation(not self.conclusion.is_void, conclusion.left_out)
+            self._guard.log.files.flush(own_rank())
+            self._own_recorder.end()  # The evaluator's next validation starts it again.
         return self.conclusion
 
     def _conclude_validation(
@@ -194,6 +201,9 @@ class EvaluationSeries:
                 self._named |= new
                 self._recorder.count(excluded=len(new))
                 self._record(entry.incident, "excluded", "validation")
+            elif entry.incident.rank == own_rank():
+                for file in files_at_fault(with_action(entry.incident, "excluded", "", phase=VALIDATION)):
+                    self._guard.log.files.add(file, own_rank())
         return so_far
 
     def _void(self, incident: Incident, so_far: EvaluationResult, where: Any) -> EvaluationResult:
@@ -275,12 +285,6 @@ class EvaluationSeries:
             for entry in evaluation.findings.left_out:
                 self._record(entry.incident, "skipped", "")
         if self._setting.training is None:  # Inside a training, a handler may still catch the exception.
-            note_death(self._own_recorder, error)
+            self._own_recorder.note_death(error)
             self._recorder = self._own_recorder
             self._close_own_recorder()
-
-
-def note_death(recorder: Recorder, error: BaseException | None) -> None:
-    """Keep the exception that ends a run, unless it is Ctrl-C or a guard's own stop."""
-    if isinstance(error, Exception) and not isinstance(error, TrainingStopped):
-        recorder.note_error(in_short(error))

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from monai_nanguard import torch_compat
+from monai_nanguard.errors import causes
 from monai_nanguard.explain.places import Place, Places
 from monai_nanguard.explain.sandbox import Sandbox, bytes_of, memory_of
 from monai_nanguard.incidents.records import Origin
-from monai_nanguard.tensors.exceptions import causes, is_numerical
+from monai_nanguard.tensors.exceptions import is_numerical
 from monai_nanguard.tensors.memory import bare, can_be_non_finite
 from monai_nanguard.tensors.nests import tensors_in
 from monai_nanguard.tensors.values import all_finite, count_non_finite, finite_range

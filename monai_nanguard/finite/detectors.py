@@ -609,6 +609,11 @@ class Stalls:
         return "gradient" in self._history.streaks and not self._history.reported
 
     @property
+    def is_standing(self) -> bool:
+        """Whether a stall has been given, and training has not moved since."""
+        return self._history.reported
+
+    @property
     def may_have_begun(self) -> bool:
         return bool(self._history.streaks) and not self._history.reported
 

@@ -14,6 +14,7 @@ from monai_nanguard.guard.base import GuardState
 from monai_nanguard.incidents.records import Incident
 from monai_nanguard.step.result import StepResult
 from monai_nanguard.step.symptoms import Kind
+from monai_nanguard.tensors.fused import non_finite_kinds
 
 
 def after_bad_step(guard: GuardState, incident: Incident, result: StepResult, used: Sequence[Delivery]) -> Incident:
@@ -36,9 +37,14 @@ def with_files(incident: Incident, batch: Any, fields: Sequence[Field], used: Se
     """The incident with the dataset's index of each sample at fault, and the file that gave `fields` their NaN."""
     own = delivery_of(batch)
     delivery = own or next(iter(used), None)
-    if not (delivery and incident.samples):
-        return incident
-    return replace(incident, samples=named(incident.samples, Batch(batch), fields, delivery, is_sure=own is not None))
+    source, kinds = delivery.source() if delivery else None, " ".join(str(non_finite_kinds(f.tensor)) for f in fields)
+    facts = {
+        "fault": "nan" if "NaN" in kinds else "inf" if "Inf" in kinds else None,
+        "dataset": source and source.identity,
+    }
+    samples = named(incident.samples, Batch(batch), fields, delivery, is_sure=own is not None)
+    evidence = {**incident.evidence, **{key: value for key, value in facts.items() if value}}
+    return replace(incident, samples=samples, evidence=evidence) if samples else incident
 
 
 def with_advice_on_dataset(guard: GuardState, incident: Incident) -> Incident:

@@ -9,7 +9,8 @@ from torch.nn.parameter import is_lazy
 
 from monai_nanguard import torch_compat
 from monai_nanguard.guard.policy import Counters
-from monai_nanguard.incidents.records import Incident
+from monai_nanguard.incidents.recorder import now
+from monai_nanguard.incidents.records import Incident, Tally
 from monai_nanguard.logs import logger
 from monai_nanguard.state.training_state import TrainingState
 
@@ -26,6 +27,11 @@ def described(model: TrainingState) -> str:
             size = f"{sum(sizes):,} parameters" if network in model.trained or not model.is_training else "frozen"
             words.append(f"{_class_of(network)} ({size})")
     return ", ".join([*words, *(type(part).__name__ for part in (*parts.optimizers, *parts.scalers))])
+
+
+def name_of(model: TrainingState) -> str:
+    """What a person would call the run: the class of its first trained network."""
+    return next(map(_class_of, (*model.trained, *model.parts.networks)), "")
 
 
 def _class_of(network: Any) -> str:
@@ -73,6 +79,19 @@ def incident_of_bad_scores(iteration: int, epoch: int, rank: int) -> Incident:
         "be NaN, for a case whose mask or label is empty."
     )
     return Incident(iteration, epoch, rank, "stopped", False, "unknown", evidence=evidence, advice=advice)
+
+
+def alert_of_blank_inputs(tally: Tally, rank: int) -> Incident:
+    evidence = {
+        "time": now(),
+        "symptom": "nearly all inputs are blank",
+        "finding": f"{tally.blank_inputs:,} of the {tally.inputs:,} images that were measured have a single value.",
+    }
+    advice = (
+        "Check that the intensity window or threshold fits these images, and that no NaN is spread and then filled. "
+        "trace_transforms names the transform that blanks them."
+    )
+    return Incident(tally.steps, 0, rank, "warned", False, "blank_input", evidence=evidence, advice=advice)
 
 
 def of_rollback(iteration: int, counters: Counters, before: Counters) -> str:

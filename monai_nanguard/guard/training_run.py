@@ -8,6 +8,7 @@ from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 
+from monai_nanguard.batches.traits import Traits
 from monai_nanguard.data.loading import Delivery
 from monai_nanguard.errors import TrainingStopped
 from monai_nanguard.explain.explainer import Explainer, RankReport, RunFacts, rank_at_fault, with_action
@@ -21,10 +22,12 @@ from monai_nanguard.guard.reports import FiniteReport, RankMessage, bad_step_of,
 from monai_nanguard.guard.signal_handlers import SignalHandlers
 from monai_nanguard.guard.snapshots import Snapshots
 from monai_nanguard.guard.stopping import Stopping, fingerprint_of, identity_of
+from monai_nanguard.incidents.process import job_id
 from monai_nanguard.incidents.recorder import Recorder
-from monai_nanguard.incidents.records import Incident, Origin
+from monai_nanguard.incidents.records import TRAINING, Incident, Origin
+from monai_nanguard.incidents.verdict import is_mostly_blank
 from monai_nanguard.logs import logger
-from monai_nanguard.ranks.votes import Votes, own_rank, world_size
+from monai_nanguard.ranks.votes import Votes, own_rank, shared_job, world_size
 from monai_nanguard.state.discovery import DiscoveredObjects
 from monai_nanguard.state.snapshot import Snapshot
 from monai_nanguard.state.training_state import LoadedWeights
@@ -81,6 +84,7 @@ class TrainingRun:
         self._pass_length: Callable[[], float | None] = lambda: None
         self._deliveries: list[Delivery] = []
         self._needs_cleaning = self.must_skip_bad_batch = False
+        self._stall_can_end = self._has_blank_alert = False
         self._finite_scores = self._bad_scores = 0
         self._stop_request: tuple[str, Incident] | None = None
         self._announced: str | None = None
@@ -130,10 +134,17 @@ class TrainingRun:
             self._memory = None
         return self.context
 
+    def record_start(self) -> None:
+        """Record that the run has begun, or that its name or its ranks have become known."""
+        name = messages.name_of(self.context.model) if self.context else ""
+        is_mirror = own_rank() > 0 and not self.is_alone
+        self.recorder.start(name, TRAINING, is_mirror, shared_job(job_id()))
+
     def announce(self) -> None:
         context = self.prepare()
         if self._announced_for is context.model.all_weights:
             return
+        self.record_start()
         words = messages.described(context.model)
         if words != self._announced and (context.ranks.size == 1 or own_rank() == 0):
             messages.announce(context.model, self.guard.options.policy, context.ranks.size)
@@ -266,8 +277,15 @@ class TrainingRun:
     def _action_for(self, result: StepResult, again: ReplayableStep | NoReplay, watch: Step | None) -> str | None:
         """Count a step, then send a bad step to `_respond`, or a good step to the monitor and the snapshots."""
         measures = result.measures
+        if not self.recorder.is_open:
+            self.record_start()
         self.recorder.count(steps=1)
         self.recorder.note_error(None)
+        if result.traits:
+            self._count_blank_inputs(result.traits)
+        if self._stall_can_end and self._monitor and not self._monitor.memory.detectors.stalls.is_standing:
+            self._stall_can_end = False
+            self.recorder.note_standing(None)
         optimizer = result.updates[0].optimizer if result.updates else None
         is_good = not (result.is_bad or result.fault or result.has(Outcome.OVERFLOW))
         self._deliveries = self.guard.loaders.note_step(result.batch, optimizer, is_good)
@@ -298,6 +316,20 @@ class TrainingRun:
                     return action
         self._keep_snapshots(result)
         return None
+
+    def _count_blank_inputs(self, traits: Traits) -> None:
+        images = [field for field in traits.batch.with_role("input") if field.tensor.ndim > 2]
+        # Beside a real image, a blank input may be a prompt or a missing modality.
+        if len({field.key for field in images}) == 1:
+            self.recorder.count(inputs=traits.batch.size, blank_inputs=len(traits.blank))
+        if self.recorder.tally.steps >= _ALL_MEASURED:  # A sorted dataset may begin with blank slices.
+            self._alert_if_blank()
+
+    def _alert_if_blank(self) -> None:
+        if is_mostly_blank(self.recorder.tally) and not self._has_blank_alert:
+            self._has_blank_alert = True
+            alert = messages.alert_of_blank_inputs(self.recorder.tally, own_rank())
+            self.recorder.record(with_action(alert, "warned", self.recorder.id), self.guard.log)
 
     def _facts(self, result: StepResult, again: ReplayableStep | NoReplay) -> StepFacts:
         def find_overflow() -> Origin | None:
@@ -403,6 +435,8 @@ class TrainingRun:
             snapshot = self._snapshots.repair() if is_repair else self._roll_back(targets, before, skip_newest)
             self._trend = deepcopy(snapshot.trend)
             self.recorder.count(rollbacks=decision.action == "rolled_back")
+            if targets:
+                self.recorder.note_standing(None)
 
         incident = with_action(incident, "", self.recorder.id, left_non_finite=self.context.model.bad_frozen_weights())
         if decision.action == "stopped":
@@ -456,6 +490,11 @@ class TrainingRun:
             if incident.cause not in told:
                 told.add(incident.cause)
                 self._monitor.heard(incident.cause)
+                if incident.cause in ("collapse", "stall"):
+                    self.recorder.note_standing(incident.cause)
+                    self._stall_can_end = (
+                        incident.cause == "stall" and self._monitor.memory.detectors.stalls.is_standing
+                    )
                 file = self._stopping.save_before(report.target.calm, incident.iteration)
                 outcome = "There is no snapshot to go back to, so training goes on." if report.is_harm else None
                 alert = with_action(incident, "warned", self.recorder.id, before_file=file, outcome=outcome)
@@ -513,7 +552,7 @@ class TrainingRun:
         self._signals.remove()
         if self.context is None or self.stop:
             return
-        self.recorder.note_error(in_short(error) if isinstance(error, Exception) else None)
+        self.recorder.note_death(error)
         if device_is_lost(self.context.model.parts.devices):
             self._after_lost_device(step, error)
             return
@@ -532,6 +571,7 @@ class TrainingRun:
         self, result: StepResult, again: ReplayableStep | NoReplay, reason: str, is_lost: bool = False, advice: str = ""
     ) -> None:
         """Stop on a bad step whose exception goes on to end the program. No other rank is asked."""
+        self.record_start()
         self.recorder.count(steps=1, bad_steps=1)
         self.guard.last_step_ok = False
         report = self._report(result, again)
@@ -580,4 +620,6 @@ class TrainingRun:
         self._signals.remove()
         if self.context:
             self.context.close()
+        if not self.stop:
+            self._alert_if_blank()
         self.recorder.close()

@@ -12,7 +12,7 @@ from ignite.engine import Engine, Events
 
 from monai_nanguard.errors import TrainingStopped
 from monai_nanguard.evaluation.run import Attempt
-from monai_nanguard.evaluation.series import EvaluationSeries, Setting, note_death
+from monai_nanguard.evaluation.series import EvaluationSeries, Setting
 from monai_nanguard.explain.replay import NoReplay, ReplayableStep
 from monai_nanguard.guard.base import GuardState
 from monai_nanguard.guard.training_run import TrainingRun
@@ -245,7 +245,7 @@ class GuardedEngine:
             if run and getattr(event, "name", None) in _LAST_CHANCE:
                 run.before_postprocessing(self._peek())
             elif isinstance(run, TrainerRun) and event == Events.EXCEPTION_RAISED:
-                note_death(run.guarded.recorder, args[0])  # A handler may swallow it. A later step takes this back.
+                run.guarded.recorder.note_death(args[0])  # A handler may swallow it. A later step takes this back.
             internals.fire(engine, event, *args, **kwargs)
             return
         run.fire(event, args, kwargs)

@@ -9,7 +9,6 @@ from typing import Any
 from ignite.engine import Engine, Events
 from torch import nn
 
-from monai_nanguard.evaluation.series import note_death
 from monai_nanguard.explain.replay import NoReplay, ReplayableStep
 from monai_nanguard.guard.training_run import TrainingRun
 from monai_nanguard.handlers import engine_internals as internals
@@ -44,6 +43,7 @@ class TrainerRun:
         self._has_been_good = self._has_stopped = self._shows_last_good = False
         self._deferred: set[Callable[..., Any]] = set()
         self._undo: list[Undo] = []
+        training.record_start()
         training.guard.loaders.install(self._undo, trains=True)
         training.guard.loaders.declare(self._undo, engine.state.dataloader, TRAINING)
 
@@ -168,7 +168,7 @@ class TrainerRun:
     def close(self, error: BaseException | None = None) -> BaseException | None:
         """End the run, which `error` may have cut short. Returns what to raise, now that ignite's own run is over."""
         run_all(self._undo)
-        note_death(self.guarded.recorder, error)
+        self.guarded.recorder.note_death(error)
         if error is None:
             self.guarded.finish(self.engine.state.iteration, self.engine.state.epoch)
         self.guarded.close()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from monai_nanguard.incidents.files import OutputFolder
+from monai_nanguard.incidents.process import job_id, store_for
 from monai_nanguard.incidents.records import AffectedFile
 from monai_nanguard.logs import logger, printable
 
@@ -45,8 +46,10 @@ class FileLog:
             if count > written:
                 self._write(file, rank)
 
+    def write(self, file: AffectedFile, rank: int) -> None:
+        store_for(self._folder, rank).add_file(file, rank, job_id())
+
     def _write(self, file: AffectedFile, rank: int) -> None:
         counts = self._counts[file]
-        if self._folder:
-            self._folder.add_file(replace(file, times=counts[0] - counts[1]), rank)
+        self.write(replace(file, times=counts[0] - counts[1]), rank)
         counts[1] = counts[0]

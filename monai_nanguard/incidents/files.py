@@ -1,4 +1,4 @@
-"""The files of an output folder: `incidents.jsonl`, `alerts.jsonl`, `history.jsonl`, and saved batches and states."""
+"""The files of an output folder: its records, as lines of JSON, and saved batches and states."""
 
 from __future__ import annotations
 
@@ -6,19 +6,25 @@ import dataclasses
 import json
 import math
 import os
+import re
+import stat
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from itertools import count
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 from monai_nanguard.errors import NanGuardError
 from monai_nanguard.incidents.records import AffectedFile, Incident, Origin, Point, Run, Sample, Tally
-from monai_nanguard.logs import logger
+from monai_nanguard.logs import logger, printable
 
 FORMAT = 1
 HISTORY = "history.jsonl"
+_OWNER_AND_GROUP = 0o660
+_PLAIN_TYPES = {"int": int, "str": str, "bool": int, "dict": dict, "None": type(None)}
+_Record = TypeVar("_Record")
 
 
 def strict(value: Any) -> Any:
@@ -49,16 +55,15 @@ class OutputFolder:
         self._warned = False
 
     def add_incident(self, incident: Incident, rank: int) -> None:
-        name = "alerts" if incident.action == "warned" else "incidents"
-        self._append(f"{name}.{rank}.jsonl" if rank else f"{name}.jsonl", dataclasses.asdict(incident))
+        self.append("alerts" if incident.action == "warned" else "incidents", rank, dataclasses.asdict(incident))
 
-    def add_file(self, file: AffectedFile, rank: int) -> None:
+    def add_file(self, file: AffectedFile, rank: int, job: str) -> None:
         record = {name: value for name, value in vars(file).items() if name not in ("channels", "is_told")}
-        self._append(f"files.{rank}.jsonl" if rank else "files.jsonl", record)
+        self.append("files", rank, {"job": job, **record})
 
     def add_history(self, run: str, points: Sequence[Point], tally: Tally) -> None:
         """Append the points since the last call, and the counts so far."""
-        self._append(HISTORY, {"run": run, "points": points, "tally": dataclasses.asdict(tally)})
+        self.append("history", 0, {"run": run, "points": points, "tally": dataclasses.asdict(tally)})
 
     def save(self, name: str, content: Mapping[str, Any]) -> str | None:
         """Write a torch file at once or not at all, readable by its owner alone. A name that is taken gets a number.
@@ -76,11 +81,16 @@ class OutputFolder:
             self._warn(error)
             return None
 
-    def _append(self, name: str, record: Mapping[str, Any]) -> None:
+    def append(self, kind: str, rank: int, record: Mapping[str, Any]) -> None:
+        """Add a line to this rank's file of a kind of record. It names patients, so other users cannot read it."""
         line = json.dumps({"format": FORMAT, **strict(record)}, allow_nan=False).encode() + b"\n"
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            with open(self.path / name, "a+b") as file:
+            path = self.path / (f"{kind}.{rank}.jsonl" if rank else f"{kind}.jsonl")
+            with open(path, "a+b", opener=partial(os.open, mode=_OWNER_AND_GROUP)) as file:
+                if (mode := os.fstat(file.fileno()).st_mode) & stat.S_IRWXO:  # An earlier release made the file.
+                    with suppress(OSError):
+                        path.chmod(mode & _OWNER_AND_GROUP)
                 # A job killed in mid-write leaves a torn line, which must not swallow this one.
                 if file.seek(0, os.SEEK_END):
                     file.seek(-1, os.SEEK_END)
@@ -107,7 +117,7 @@ def write_atomically(
     Args:
         path: The file. Missing folders are made.
         write: Fills an open temporary file, which it may also read.
-        private: Let only the file's owner read it, as befits patient data.
+        private: Let only the file's owner read it, as befits images of patients. Otherwise its group may too.
         overwrite: Replace an existing file. If false, a name that is taken gets a number.
 
     Returns:
@@ -116,7 +126,7 @@ def write_atomically(
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        with open(temporary, "x+b", opener=partial(os.open, mode=0o600 if private else 0o666)) as file:
+        with open(temporary, "x+b", opener=partial(os.open, mode=0o600 if private else _OWNER_AND_GROUP)) as file:
             write(file)
             file.flush()
             os.fsync(file)
@@ -139,38 +149,79 @@ def _take_free_name(finished: Path, wanted: Path) -> Path:
     return target
 
 
-def _records(path: Path) -> Iterator[dict[str, Any]]:
+def records_in(path: Path, lines: Iterable[str] | None = None, is_quiet: bool = False) -> Iterator[dict[str, Any]]:
+    """The records of a file, or of some of its `lines`. Torn lines are left out."""
     with open(path, encoding="utf-8-sig", errors="replace") as file:
-        for number, line in enumerate(file, 1):
-            if not line.strip():
-                continue
+        for number, line in enumerate(file if lines is None else lines, 1):
             try:
                 record = json.loads(line)
-            except ValueError:
+            except (ValueError, RecursionError):
                 record = None
             if isinstance(record, dict):
-                check_format(record, f"{path}, line {number},")
+                if record.get("format") != FORMAT:
+                    check_format(record, f"{path}, line {number}," if lines is None else path)
                 yield record
-            else:
-                logger.warning(f"{path}, line {number}, is incomplete and is left out.")
+            elif line.strip() and not is_quiet:
+                logger.warning(printable(f"{path}, line {number}, is incomplete and is left out."))
 
 
-def _known(kind: type, record: Mapping[str, Any]) -> dict[str, Any]:
-    return {field.name: record[field.name] for field in dataclasses.fields(kind) if field.name in record}
+def files_by_rank(folder: Path, kind: str) -> dict[int, Path]:
+    """The files of one kind of record, such as `incidents.jsonl` and `incidents.1.jsonl`."""
+    matches = (re.fullmatch(rf"{kind}(?:\.(\d+))?\.jsonl", name) for name in os.listdir(folder))
+    return dict(sorted((int(found[1] or 0), folder / found[0]) for found in matches if found))
+
+
+@contextmanager
+def clear_errors(folder: Path) -> Iterator[None]:
+    """Turn what goes wrong with a folder's records into a message that names the cause."""
+    try:
+        yield
+    except NanGuardError:
+        raise
+    except OSError as error:
+        raise NanGuardError(f"Cannot read {error.filename or folder}: {error.strerror or error}.") from error
+    except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError) as error:
+        raise NanGuardError(
+            f"{folder} holds records that no guard wrote ({error!r}). Remove the edited lines from its .jsonl files."
+        ) from error
+
+
+def as_record(kind: type[_Record], record: Mapping[str, Any]) -> _Record:
+    """The dataclass that a stored dictionary describes. Unknown keys are left out, and a wrong type raises."""
+    values = {}
+    for name, types in _fields_of(kind):  # type: ignore[arg-type]
+        if name in record:
+            values[name] = value = record[name]
+            if types and not isinstance(value, types):
+                raise TypeError(f"{name} is {value!r:.40}")
+    return kind(**values)
+
+
+@cache
+def _fields_of(kind: Any) -> list[tuple[str, tuple[type, ...]]]:
+    """Each field's name and, if they are plain ones, the types that it may have."""
+    names = {
+        field.name: [one.partition("[")[0] for one in str(field.type).split(" | ")]
+        for field in dataclasses.fields(kind)
+    }
+    return [
+        (name, tuple(map(_PLAIN_TYPES.__getitem__, own)) if _PLAIN_TYPES.keys() >= set(own) else ())
+        for name, own in names.items()
+    ]
+
+
+def incident_from(record: Mapping[str, Any], source: object) -> Incident:
+    try:
+        origin = as_record(Origin, record["origin"]) if record.get("origin") else None
+        samples = tuple(as_record(Sample, sample) for sample in record.get("samples", ()))
+        return as_record(Incident, {**record, "origin": origin, "samples": samples})
+    except TypeError as error:
+        raise NanGuardError(f"{source} holds a line that is no incident: {error}") from error
 
 
 def read_incidents(path: str | os.PathLike[str]) -> list[Incident]:
     """The incidents of one file. Torn lines are left out."""
-    incidents = []
-    for record in _records(Path(path)):
-        try:
-            values = _known(Incident, record)
-            values["origin"] = Origin(**_known(Origin, record["origin"])) if record.get("origin") else None
-            values["samples"] = tuple(Sample(**_known(Sample, sample)) for sample in record.get("samples", ()))
-            incidents.append(Incident(**values))
-        except TypeError as error:
-            raise NanGuardError(f"{path} holds a line that is no incident: {error}") from error
-    return incidents
+    return [incident_from(record, path) for record in records_in(Path(path))]
 
 
 def read_runs(folder: str | os.PathLike[str]) -> list[Run]:
@@ -180,9 +231,9 @@ def read_runs(folder: str | os.PathLike[str]) -> list[Run]:
     points: dict[str, list[Point]] = {}
     tallies: dict[str, Tally] = {}
     if (folder / HISTORY).exists():
-        for record in _records(folder / HISTORY):
+        for record in records_in(folder / HISTORY):
             points.setdefault(record["run"], []).extend(Point(*point) for point in record["points"])
-            tallies[record["run"]] = Tally(**_known(Tally, record["tally"]))
+            tallies[record["run"]] = as_record(Tally, record["tally"])
     return [
         Run(run, incidents.get(run, ()), tuple(points.get(run, ())), tallies.get(run), alerts.get(run, ()))
         for run in sorted({*incidents, *alerts, *tallies})
@@ -191,7 +242,7 @@ def read_runs(folder: str | os.PathLike[str]) -> list[Run]:
 
 def _by_run(folder: Path, name: str) -> dict[str, tuple[Incident, ...]]:
     runs: dict[str, dict[Any, Incident]] = {}
-    for path in sorted(folder.glob(f"{name}*.jsonl"), key=lambda path: (len(path.name), path.name)):
+    for path in files_by_rank(folder, name).values() if folder.is_dir() else ():
         for line, incident in enumerate(read_incidents(path)):
             seen = incident.evidence
             key = (seen.get("time", (path.name, line)), incident.iteration, incident.rank, incident.action)

@@ -5,14 +5,19 @@ from __future__ import annotations
 import logging
 import math
 import os
+import re
 import secrets
+import sys
+import threading
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from datetime import datetime, timezone
 
+from monai_nanguard.errors import TrainingStopped, causes
 from monai_nanguard.incidents.file_log import FileLog
 from monai_nanguard.incidents.files import OutputFolder
+from monai_nanguard.incidents.process import job_id, store_for
 from monai_nanguard.incidents.records import Incident, Point, Tally, some
 from monai_nanguard.incidents.summary import (
     Groups,
@@ -77,6 +82,19 @@ def now() -> str:
     return datetime.now(timezone.utc).isoformat(timespec="microseconds")
 
 
+def _first_cause(error: BaseException) -> str:
+    """An exception in one line. MONAI and a loader's worker wrap it in others, which say nothing."""
+    chain, notes = causes(error), getattr(error, "__notes__", ())
+    is_wrapper = ("applying transform", "Failed to evaluate", "Failed to instantiate")
+    link = next((one for one in chain if not str(one).startswith(is_wrapper)), chain[-1])
+    lines = [line.strip() for line in str(link).splitlines() if line.strip()] or [""]
+    text = f"{type(link).__name__}: {lines[-1 if 'TorchScript' in str(link) else 0]}".rstrip(": .")
+    if "DataLoader worker process" in lines[0]:
+        text = next((line for line in lines[1:] if re.match(r"[\w.]+(Error|Exception)\b", line)), text)
+    file = next((note.removeprefix("nanguard: ") for note in notes if str(note).startswith("nanguard: ")), None)
+    return (f"an error in loading: {file}" if file else text)[:400]
+
+
 class Recorder:
     """The record of one run, in bounded memory. Anything may read `tally`, and only this class writes it."""
 
@@ -94,6 +112,36 @@ class Recorder:
         self._points: list[Point] = []
         self._written = time.monotonic()
         self._closed = False
+        self._first_id = self.id  # The ranks of a job take rank 0's as they go.
+        self._start: dict[str, object] | None = None
+        self.is_open = False
+
+    def start(self, name: str, use: str, is_mirror: bool = False, shared_job: str | None = None) -> None:
+        """Record that the run has begun, so that a job that is killed is known as such.
+
+        Args:
+            name: What a person would call the run.
+            is_mirror: Whether rank 0 records the same run.
+            shared_job: The job's id on another rank.
+        """
+        jobs = list(dict.fromkeys(filter(None, (job_id(), shared_job))))
+        start = {"jobs": jobs, "name": name, "use": use, "rank": self._rank, "is_mirror": is_mirror}
+        if start != self._start or not self.is_open:
+            self._start, self.is_open = start, True
+            self._add_event("start", **start)
+
+    def end(self) -> None:
+        """Record that the run has ended, with its counts."""
+        if self.is_open and os.getpid() == self._process:
+            self.is_open = False
+            self._add_event("end", tally=asdict(self.tally))
+
+    def note_validation(self, counted: bool, left_out: int) -> None:
+        self._add_event("validation", iteration=self._iteration, counted=counted, left_out=left_out)
+
+    def _add_event(self, event: str, **values: object) -> None:
+        record = {"run": self._first_id, "event": event, "time": now(), **values}
+        store_for(self.folder, self._rank).append("runs", self._rank, record)
 
     def count(self, **amounts: int) -> None:
         """Add to the counts of `Tally` that have these names."""
@@ -107,12 +155,27 @@ class Recorder:
     def note_stop(self, reason: str) -> None:
         self.tally.stop_reason = reason
 
+    def note_training(self) -> None:
+        """Training has gone on, so the bad predictions so far were no results."""
+        self.tally.bad_predictions = 0
+
+    def note_standing(self, cause: str | None) -> None:
+        """Keep the collapse or stall that the run is left with. `None` says that it is over."""
+        self.tally.standing = cause
+
     def note_error(self, text: str | None) -> None:
         """Keep the exception that ends the run, in a few words. `None` says that the run has gone on after all."""
         self.tally.died_of = text
 
+    def note_death(self, error: BaseException | None) -> None:
+        """Keep the exception that ends the run, unless it is a guard's own stop or asks for a normal exit."""
+        is_exit = isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code)
+        if error is not None and not (is_exit or isinstance(error, TrainingStopped)):
+            self.note_error(_first_cause(error))
+
     def add_point(self, iteration: int, *values: float | None) -> None:
         self._iteration = iteration
+        self.note_training()
         if self.folder and self._rank == 0:
             short = (float(f"{v:.5g}") if v is not None and math.isfinite(v) else None for v in values)
             self._points.append(Point(iteration, *short))
@@ -132,8 +195,8 @@ class Recorder:
             self._groups.add(incident)
             self._steps_to_stop.add(incident)
             (self._log if incident.kind in ("step", "voided") else self._log_case_or_alert)(incident)
-        if folder := log.folder or self.folder:
-            folder.add_incident(incident, self._rank)
+        self.tally.bad_predictions += incident.evidence.get("phase") == "prediction"
+        store_for(log.folder or self.folder, self._rank).add_incident(incident, self._rank)
         self._write_history()
         log.notify(incident)
 
@@ -181,8 +244,12 @@ class Recorder:
         """Write what is left, and log the summary."""
         if self._closed or os.getpid() != self._process:  # A forked worker may collect its copy of a guard.
             return
-        self._closed = True
-        tally = self.tally
+        self._closed, tally = True, self.tally
+        # A plain loop's guard ends with the program, and sees no exception outside its steps.
+        error = None if threading.main_thread().is_alive() or hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        if error and self.is_open and not (tally.died_of or tally.stop_reason):
+            self.note_death(error)
+        self.end()
         if not (tally.steps or tally.validations or tally.predictions or tally.died_of or self._cases_and_alerts):
             return
         self._write_history()

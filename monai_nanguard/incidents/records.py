@@ -55,6 +55,8 @@ class AffectedFile:
         use: `"training"`, `"validation"` or `"inference"`.
         action: `"replaced"`, `"skipped"`, `"excluded"`, `"filled"` or `"none"`.
         times: How often.
+        dataset: Its dataset's size and a checksum of some of its paths, as `"size:checksum"`.
+        is_final: Marks a record that only says that its loader was read once, after the last training step.
         is_told: Whether whoever left this note has logged it already.
         channels: In a transform's note, whether each channel had the fault. Each may come from a file of its own.
     """
@@ -66,6 +68,8 @@ class AffectedFile:
     use: str = ""
     action: str = "none"
     times: int = 1
+    dataset: str | None = None
+    is_final: bool = False
     is_told: bool = field(default=False, compare=False)
     channels: tuple[bool, ...] = field(default=(), compare=False)
 
@@ -224,6 +228,10 @@ class Tally:
         failed_predictions: Those that got no output.
         alerts: What was noticed and not acted on.
         died_of: The exception that ended the run, if one did.
+        bad_predictions: A plain loop's non-finite predictions since its last training step.
+        standing: `"collapse"` or `"stall"`, if one was noticed and has not been undone or ended.
+        inputs: How many images were measured.
+        blank_inputs: Those that were blank.
         traits: For `"good"`, `"bad"` and `"overflow"` steps, how many batches were `"measured"`, and how many of
             those had a `"blank_input"` or an `"empty_target"`.
         overflow_files: For each of those two traits, some of the files that had it in a routine overflow.
@@ -244,6 +252,10 @@ class Tally:
     failed_predictions: int = 0
     alerts: int = 0
     died_of: str | None = None
+    bad_predictions: int = 0
+    standing: str | None = None
+    inputs: int = 0
+    blank_inputs: int = 0
     traits: dict[str, dict[str, int]] = field(default_factory=dict)
     overflow_files: dict[str, list[str]] = field(default_factory=dict)
 

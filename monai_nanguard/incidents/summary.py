@@ -242,7 +242,7 @@ def heavy_loss(tally: Tally) -> str | None:
         if lost * 10 > total:
             return (
                 f"{lost / total:.0%} of the {what} were skipped, so the model saw less data than planned, "
-                "and not a random part of it. Fix the cause before you trust the result."
+                f"and not a random part of it. Fix the cause{' before you trust the result' * (lost > 10)}."
             )
     if tally.voided * 10 > tally.validations:
         return (

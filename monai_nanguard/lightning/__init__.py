@@ -7,7 +7,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from monai_nanguard.errors import NanGuardError
-from monai_nanguard.evaluation.series import note_death
 from monai_nanguard.guard.base import Guard, with_options
 from monai_nanguard.lightning import internals
 from monai_nanguard.lightning.evaluation import GuardedLoop
@@ -105,5 +104,5 @@ class NanGuardCallback(Guard, _Callback):
         if loop:
             loop.close(error)
         if fit:
-            note_death(fit.training.recorder, error)
+            fit.training.recorder.note_death(error)
             fit.close()

@@ -24,6 +24,7 @@ class Fit:
     def __init__(self, trainer: Any, module: Any, guard: GuardState) -> None:
         self._trainer, self._module = trainer, module
         self.training = TrainingRun(guard, self._found)
+        self.training.record_start()
         self._metrics = accumulators.torchmetrics_of(module)
         self._last_good: Any = {}
         self._has_been_good = False

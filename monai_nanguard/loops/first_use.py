@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
@@ -15,11 +13,11 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from monai_nanguard import hooks, torch_compat
 from monai_nanguard.imports import when_imported
+from monai_nanguard.incidents.process import GUARDED, command_settings
 from monai_nanguard.logs import logger
 from monai_nanguard.loops.threads import warn_of_other_threads
 from monai_nanguard.patching import Undo, run_all
 
-SETTINGS = "NANGUARD_RUN"  # The environment variable with the `options`, and the `marker` file of a guarded command.
 TRAINERS = {
     "ignite.engine.engine": ("Engine", ("run",)),
     "lightning.pytorch.trainer.trainer": ("Trainer", ("fit", "validate", "test", "predict")),
@@ -37,24 +35,20 @@ _waiting: list[Undo] = []
 
 def command_options() -> dict[str, Any]:
     """The options that `nanguard run` was given, if this process runs under it."""
-    return dict(_settings().get("options", {}))
+    return dict(command_settings().get("options", {}))
 
 
 @cache
 def note_guarded() -> None:
     """Tell `nanguard run` that its command has been guarded."""
-    if marker := _settings().get("marker"):
+    if scratch := command_settings().get("scratch"):
         with suppress(OSError):
-            Path(marker).touch()
-
-
-def _settings() -> dict[str, Any]:
-    return json.loads(os.environ.get(SETTINGS) or "{}")
+            Path(scratch, GUARDED).touch()
 
 
 def wait_for_first_use(start: Callable[[], object]) -> None:
     """Under `nanguard run`, call `start` just before the first use, except in a loader's worker."""
-    if not _settings():
+    if not command_settings():
         return
     logger.propagate = False  # The script's own logging may go to standard output.
     warn_of_other_threads([])

@@ -21,15 +21,16 @@ from monai_nanguard.data.caches import leave_unreadable_files_uncached
 from monai_nanguard.errors import BadVolumeError, TrainingStopped
 from monai_nanguard.guard.base import GuardState
 from monai_nanguard.hooks import hookable
+from monai_nanguard.incidents.process import job_id
 from monai_nanguard.incidents.recorder import Recorder
-from monai_nanguard.incidents.records import Incident
+from monai_nanguard.incidents.records import INFERENCE, TRAINING, Incident
 from monai_nanguard.logs import logger
 from monai_nanguard.loops import first_use, frameworks
 from monai_nanguard.loops.predictions import Predictions
 from monai_nanguard.loops.step_finder import StepFinder
 from monai_nanguard.loops.threads import warn_of_other_threads
 from monai_nanguard.patching import Undo, run_all
-from monai_nanguard.ranks.votes import own_rank
+from monai_nanguard.ranks.votes import own_rank, shared_job
 from monai_nanguard.step.accumulation import FIRST_STEPS
 from monai_nanguard.step.exceptions import in_short, must_propagate
 
@@ -270,6 +271,8 @@ class ProgramListener(LoopListener):
         latest = self.finder.latest
         recorder = latest.run.recorder if latest else self._recorder or Recorder(self._guard.log.folder, own_rank())
         self._recorder = self._recorder if latest else recorder
+        if not recorder.is_open:
+            recorder.start("", TRAINING if latest else INFERENCE, shared_job=shared_job(job_id()))
         recorder.count(failed_predictions=incident.kind == "prediction")
         iteration = latest.iteration if latest else self.finder.batches.count
         incident = replace(incident, iteration=iteration, evidence={**incident.evidence, "run": recorder.id})
@@ -286,6 +289,8 @@ class ProgramListener(LoopListener):
             if self._predictions.waiting and step and is_training and (step.has_loader or not self._guard.last_step_ok):
                 self._predictions.discard()
             self._alert()
+            if step and is_training:  # Any prediction came before this step.
+                step.model.run.recorder.note_training()
 
     @torch_compat.never_compiled
     def _fetch(self, fetch: Callable[..., Any], *args: Any) -> Any:

@@ -14,6 +14,7 @@ from monai_nanguard import torch_compat
 from monai_nanguard.guard.base import GuardState
 from monai_nanguard.guard.stopping import forget_identity
 from monai_nanguard.guard.training_run import TrainingRun
+from monai_nanguard.incidents.process import when_dropped
 from monai_nanguard.loops.first_use import note_guarded
 from monai_nanguard.loops.registry import Registry
 from monai_nanguard.state.discovery import DiscoveredObjects
@@ -48,7 +49,7 @@ class Model:
         self.stepped: list[Optimizer] = []
         self.hides_forward = self.has_trained = self.was_reloaded = False
         self._weights: list[tuple[Tensor, object, int]] = []
-        weakref.finalize(self, self.run.recorder.close)
+        when_dropped(self, self.run.recorder.close)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle as an empty tuple, since an optimizer may pickle all its attributes, including this object."""

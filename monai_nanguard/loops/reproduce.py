@@ -81,7 +81,13 @@ def replay_incident(
     parts = context.model.parts
     with ExitStack() as stack:
         stack.callback(context.close)
-        saved = SavedState(content, parts, options.networks, path)
+        try:
+            saved = SavedState(content, parts, options.networks, path)
+            saved.check()
+        except (LookupError, TypeError, AttributeError, ValueError) as error:
+            if isinstance(error, NanGuardError):
+                raise
+            raise NanGuardError(f"{path} was edited, or no guard wrote it ({error!r}).") from error
         stack.callback(RandomState(parts.devices, parts.generators).restore)
         stack.callback(saved.load)
         saved.load()

@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from monai_nanguard import torch_compat
 from monai_nanguard.batches.batch import Arguments
 from monai_nanguard.errors import ArgumentError, NanGuardError
+from monai_nanguard.explain.facts import History
 from monai_nanguard.explain.saved_state import is_trained, named_modules, named_slots, with_state
 from monai_nanguard.incidents.files import check_format
 from monai_nanguard.incidents.records import Story, some
@@ -97,6 +98,23 @@ class SavedState:
             for key, moment in state.items()
             if key in ("exp_avg", "momentum_buffer", "square_avg") and isinstance(moment, Tensor)
         )
+
+    def check(self) -> None:
+        """Raise for content that a guard would not have written, before any of it is loaded."""
+        content = self.content
+        History(**content["history"]), float(content["lr_factor"]), int(content["iteration"]), int(content["epoch"])
+        set(content["harmless"]), dict(content["usual_peaks"]), list(content["names"]), list(content["devices"])
+        (
+            bool(content["grad_enabled"]),
+            bool(content["changed_batch"]),
+            [getattr(torch, one) for one in content["autocast"]],
+        )
+        with_types(content["optimizers"], content["optimizer_types"]), self.batch()
+        RandomState(self._parts.devices, self._parts.generators).with_values(
+            with_types(content["random"], content["random_types"])
+        )
+        for index in self._networks:
+            dict(content["training_modes"][index])
 
     def load(self) -> None:
         """Put the weights, buffers, modes, optimizers, scalers and random numbers as they were before the step."""

@@ -22,7 +22,6 @@ from monai_nanguard.loops.losses import Losses
 from monai_nanguard.loops.models import Model, Models
 from monai_nanguard.loops.networks import Network, Networks
 from monai_nanguard.loops.recording import Batches, Recording
-from monai_nanguard.step.exceptions import in_short
 from monai_nanguard.step.step import StepInfo
 from monai_nanguard.tensors.fused import device_is_lost
 from monai_nanguard.torch_compat import parameters_of
@@ -487,9 +486,10 @@ class StepFinder:
         latest = self.latest
         if latest and self.step is None and self.has_lost_device():
             latest.run.recover(StepInfo(self.batches.current, latest.iteration + 1), error)
-        elif not self.end_step(error, ends_program=True) and latest and isinstance(error, Exception):
-            latest.run.recorder.note_error(in_short(error))
-            latest.run.save_after_error(latest.iteration)
+        elif not self.end_step(error, ends_program=True) and latest:
+            latest.run.recorder.note_death(error)
+            if isinstance(error, Exception):
+                latest.run.save_after_error(latest.iteration)
 
     def has_lost_device(self) -> bool:
         context = self.latest.run.context if self.latest else None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -19,6 +18,7 @@ from monai_nanguard.explain.replay import ReplayableStep
 from monai_nanguard.guard.base import Guard, with_options
 from monai_nanguard.guard.training_run import TrainingRun
 from monai_nanguard.hooks import owned_by, owner
+from monai_nanguard.incidents.process import when_dropped
 from monai_nanguard.loops.first_use import note_guarded
 from monai_nanguard.loops.listener import LoopListener
 from monai_nanguard.loops.step_finder import StepFinder
@@ -59,7 +59,7 @@ class StepGuard(Guard):
         """Follow the loaders from now on, since a loop reads its first batch before its first step."""
         undo: list[Undo] = []
         self._state.loaders.install(undo, trains=True)
-        self._state.loaders.is_alive = weakref.finalize(self, run_all, undo).peek
+        self._state.loaders.is_alive = when_dropped(self, run_all, undo).peek
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts a run of its own."""
@@ -121,7 +121,7 @@ class StepGuard(Guard):
             note_guarded()
             functions = _Functions(_used_by_caller())
             self._run = TrainingRun(self._state, functions.search, is_plain_loop=True), functions
-            weakref.finalize(self, self._run[0].recorder.close)
+            when_dropped(self, self._run[0].recorder.close)
         (run, functions), data = self._run, _StepArguments(function, args, kwargs)
         if functions.add(function, (*args, *kwargs.values())) and run.context:
             run.context.is_outdated = True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import inspect
+import os
 import sys
 import threading
 from collections.abc import Mapping
@@ -12,11 +13,14 @@ from typing import Any
 
 from monai_nanguard.errors import TrainingStopped
 from monai_nanguard.guard.base import Guard, with_options
+from monai_nanguard.incidents.job import PROGRAM
+from monai_nanguard.incidents.recorder import Recorder
 from monai_nanguard.logs import logger
 from monai_nanguard.loops import first_use
 from monai_nanguard.loops.listener import ProgramListener
 from monai_nanguard.loops.threads import unguarded
 from monai_nanguard.patching import Undo, run_all
+from monai_nanguard.ranks.votes import own_rank
 
 _active: list[ProgramGuard] = []
 
@@ -75,6 +79,7 @@ class ProgramGuard(Guard):
     _hooks: ProgramListener | None = None
     _thread: int | None = None
     _undo: list[Undo]
+    _program: Recorder
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_hooks": None, "_undo": []}
@@ -82,6 +87,8 @@ class ProgramGuard(Guard):
     def _start(self, filling: Any) -> None:
         self._state.is_unedited, self._undo = True, []
         self._state.fill_option = "--set fill=true" if first_use.command_options() else "guard_training(fill=True)"
+        self._program = Recorder(self._state.log.folder, own_rank() or _rank_to_be())
+        self._program.start("", PROGRAM)
         if filling:
             filling.install(self._undo)
         self._hooks = ProgramListener(self._state, self._at_exit)
@@ -112,11 +119,28 @@ class ProgramGuard(Guard):
             _active.remove(self)
             atexit.unregister(self._at_exit)
             run_all(self._undo)
-            installed.close(error)
-            if error is None and not _active:
-                unguarded.raise_if_ruined()
-            loaders = self._state.loaders
-            if error is None and not loaders.steps and (files := loaders.reporter.final_substitutes()):
-                message = f"The program never trained, and its result lacks a case: {files[0].reason}"
-                logger.error(message)
-                raise TrainingStopped(message)
+            try:
+                installed.close(error)
+                if error is None:
+                    self._raise_if_spoiled()
+            except TrainingStopped as stop:
+                self._program.note_error(f"TrainingStopped: {str(stop).splitlines()[0]}" if error is None else None)
+                raise
+            finally:
+                self._program.note_death(error)
+                self._program.end()
+
+    def _raise_if_spoiled(self) -> None:
+        if not _active:
+            unguarded.raise_if_ruined()
+        loaders = self._state.loaders
+        if not loaders.steps and (files := loaders.reporter.final_substitutes()):
+            message = f"The program never trained, and its result lacks a case: {files[0].reason}"
+            logger.error(message)
+            raise TrainingStopped(message)
+
+
+def _rank_to_be() -> int:
+    """The rank that a launcher has given this process, which may not have joined its group yet."""
+    given = os.environ.get("RANK", "")
+    return int(given) if given.isdecimal() else 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, ClassVar
@@ -26,6 +26,15 @@ def own_rank() -> int:
 
 def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def shared_job(own: str) -> str | None:
+    """The job's id on the rank that asked first. Ranks may have been started one by one. No rank waits for another."""
+    if world_size() == 1:
+        return None
+    with suppress(RuntimeError):  # The store may be gone with rank 0.
+        return str(_store().compare_set("monai_nanguard/job", "", own).decode())
+    return None
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import traceback
 
 import torch
 
-from monai_nanguard.errors import BadVolumeError, NanGuardError
-from monai_nanguard.tensors.exceptions import causes, is_numerical
+from monai_nanguard.errors import BadVolumeError, NanGuardError, causes
+from monai_nanguard.tensors.exceptions import is_numerical
 from monai_nanguard.tensors.fused import non_finite_kinds
 
 _REPORTS_NON_FINITE = re.compile(

@@ -8,18 +8,10 @@ import numpy as np
 import torch
 from torch.distributions import Distribution, constraints
 
+from monai_nanguard.errors import causes
 from monai_nanguard.tensors.values import all_finite
 
 _MATRIX_CONSTRAINTS = (constraints.lower_cholesky, constraints.positive_definite)
-
-
-def causes(error: BaseException | None) -> list[BaseException]:
-    """The exception, then the one that it was raised `from`, and so on."""
-    chain: list[BaseException] = []
-    while error is not None and error not in chain:
-        chain.append(error)
-        error = error.__cause__
-    return chain
 
 
 def is_numerical(error: BaseException | None) -> bool:
