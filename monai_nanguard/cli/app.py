@@ -50,11 +50,26 @@ def run(
 ) -> None:
     """Run a training script, unedited, so that a NaN does not cost the run.
 
-    Every Python process of the command is guarded. The exit code is the command's own.
+    Every Python process of the command is guarded. The exit code is the command's own, or 3 if that was 0 and
+    the job cannot be trusted.
     """
     from monai_nanguard.cli.run_command import run_command
 
     raise typer.Exit(run_command(command or (), output_dir, settings or ()))
+
+
+@app.command()
+def status(
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="The output_dir, or a folder above several.")],
+    json: Annotated[bool, typer.Option("--json", help="Print the verdict as JSON.")] = False,
+) -> None:
+    """Say whether the latest job's result can be used, and which files to fix.
+
+    Exits 0 if it can be trusted, 1 if not, and 2 if there is no such run.
+    """
+    from monai_nanguard.cli.status_command import run_status
+
+    raise typer.Exit(run_status(folders, json))
 
 
 @app.command()

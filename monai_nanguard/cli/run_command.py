@@ -5,19 +5,36 @@ from __future__ import annotations
 import inspect
 import json
 import os
+import secrets
 import shutil
 import signal
-import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from monai_nanguard.errors import ArgumentError
+from monai_nanguard.cli.child import end_by, run_child
+from monai_nanguard.errors import ArgumentError, NanGuardError
+from monai_nanguard.incidents.files import OutputFolder
+from monai_nanguard.incidents.job import COMMAND, read_job
+from monai_nanguard.incidents.process import (
+    FOLDERS,
+    GUARDED,
+    LINES_AT_THE_END,
+    RECORDS,
+    SETTINGS,
+    command_settings,
+    leave_out_verdict,
+)
+from monai_nanguard.incidents.recorder import Recorder
+from monai_nanguard.incidents.verdict import judge
+from monai_nanguard.logs import printable
 
-_SETTINGS = "NANGUARD_RUN"  # loops/first_use.py reads it.
+NOT_TRUSTED = 3
+_SIGNALS = {number.value: number.name for number in signal.Signals}
 _HOOK = Path(__file__).parents[1] / "loops" / "startup"
 _NEED_CODE = ("network", "optimizer", "scaler", "also_restore", "output_transform", "on_incident")
 _WORDS = {"True": True, "False": False, "None": None}
@@ -29,28 +46,53 @@ _NEVER_GUARDED = (
 
 
 def run_command(words: Sequence[str], output_dir: Path, settings: Sequence[str]) -> int:
-    """Become the command, so that it has this process's id, signals and exit code. On Windows, wait for it."""
-    command = _command(words)
-    options = _options(settings, output_dir)
-    folder = Path(tempfile.mkdtemp(prefix="nanguard-"))
-    environment = {
-        **os.environ,
-        _SETTINGS: json.dumps({"options": options, "marker": str(folder / "guarded")}),
-        "PYTHONPATH": os.pathsep.join(filter(None, (str(_HOOK), os.environ.get("PYTHONPATH")))),
-    }
-    if os.name != "posix":
-        signal.signal(signal.SIGINT, lambda *_: None)  # The console sends Ctrl-C to the command too.
-        code = subprocess.run(command, env=environment).returncode
-        _report(folder)
-        return code
-    _report_when_it_ends(folder)
-    for name in ("SIGPIPE", "SIGXFSZ"):  # Python ignores these, which the command would inherit.
-        signal.signal(getattr(signal, name), signal.SIG_DFL)
+    """Run the command, and end standard error with the verdict. Returns the exit code, unless a signal ended it."""
+    command, options = _command(words), _options(settings, output_dir)
+    with tempfile.TemporaryDirectory(prefix="nanguard-", ignore_cleanup_errors=True) as scratch:
+        job = command_settings().get("job") or secrets.token_hex(6)
+        folder = OutputFolder(options["output_dir"] or Path(scratch, RECORDS))
+        environment = {
+            **os.environ,
+            SETTINGS: json.dumps({"options": options, "job": job, "scratch": scratch}),
+            "PYTHONPATH": os.pathsep.join(filter(None, (str(_HOOK), os.environ.get("PYTHONPATH")))),
+        }
+        recorder = Recorder(folder, 0)
+        recorder.start("The command", COMMAND, shared_job=job)
+        try:
+            code = run_child(command, environment)
+        except OSError as error:
+            recorder.note_death(error)
+            recorder.end()
+            raise ArgumentError(f"Cannot start {words[0]}: {error.strerror}.") from None
+        if code:
+            recorder.note_error(f"exit code {code}" if code > 0 else f"the signal {_SIGNALS.get(-code, -code)}")
+        recorder.end()
+        leave_out_verdict()
+        is_trusted = _tell_verdict(Path(scratch), folder.path, job)
+    if code < 0:
+        end_by(-code)
+    return 128 - code if code < 0 else code or (0 if is_trusted else NOT_TRUSTED)
+
+
+def _tell_verdict(scratch: Path, own_folder: Path, job: str) -> bool:
+    """The command's guards may have had folders of their own, or none."""
+    listed = (scratch / FOLDERS).read_text().splitlines() if (scratch / FOLDERS).exists() else []
+    folders = dict.fromkeys(
+        path.resolve() for path in (own_folder, scratch / RECORDS, *map(Path, map(json.loads, listed)))
+    )
     try:
-        os.execve(command[0], command, environment)
-    except OSError as error:
-        (folder / "guarded").touch()
-        raise ArgumentError(f"Cannot start {words[0]}: {error.strerror}.") from None
+        jobs = [read_job(folder, job).as_seen_by(job) for folder in folders if folder.is_dir()]
+    except NanGuardError as error:
+        print(f"nanguard: There is no verdict. {printable(str(error))}", file=sys.stderr)
+        return False
+    verdict = judge(jobs)
+    with suppress(OSError):  # The terminal may be gone.
+        if not (scratch / GUARDED).exists():
+            sys.stderr.write(_NEVER_GUARDED)
+        if verdict.has_news:
+            sys.stderr.write(f"nanguard: {verdict.text(LINES_AT_THE_END)}\n")
+        sys.stderr.flush()
+    return verdict.trusted
 
 
 def _command(words: Sequence[str]) -> list[str]:
@@ -108,28 +150,3 @@ def _check(options: dict[str, Any]) -> None:
             raise ArgumentError(f"--set knows no option {name!r}. {hint}")
     Guard(**{name: value for name, value in options.items() if name != "fill"})
     filling_for(options.get("fill"))
-
-
-def _report(folder: Path) -> None:
-    if not (folder / "guarded").exists():
-        os.write(2, _NEVER_GUARDED.encode())
-    shutil.rmtree(folder, ignore_errors=True)
-
-
-def _report_when_it_ends(folder: Path) -> None:
-    """Leave a process that sleeps until the command's end closes a pipe. It is no child of the command."""
-    read_end, write_end = os.pipe()
-    if child := os.fork():
-        os.waitpid(child, 0)
-        os.set_inheritable(write_end, True)
-        return
-    try:
-        if os.fork() == 0:
-            for name in ("SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"):
-                signal.signal(getattr(signal, name), signal.SIG_IGN)
-            for descriptor in (write_end, 0, 1):
-                os.close(descriptor)
-            os.read(read_end, 1)
-            _report(folder)
-    finally:
-        os._exit(0)

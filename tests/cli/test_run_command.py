@@ -5,8 +5,10 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -184,12 +186,117 @@ def test_a_child_that_never_trains_imports_no_torch_and_keeps_its_own_sitecustom
     assert "ended without having been guarded" in err
 
 
-def test_signals_reach_the_script_itself(folder):
-    (folder / "wait.py").write_text("import os, time; print(os.getpid(), flush=True); time.sleep(60)")
+COUNTS_SIGNALS = """
+import signal, sys, time
+got = []
+for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+    signal.signal(number, lambda number, _: got.append(number))
+print("ready", flush=True)
+while not got:
+    time.sleep(0.01)
+time.sleep(1)
+print(*got)
+sys.exit(7)
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
+@pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["to the command", "to the whole job"])
+def test_a_signal_reaches_the_script_once(folder, send, number):
+    (folder / "wait.py").write_text(COUNTS_SIGNALS)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
+    default = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A job in the background inherits it as ignored.
+    with subprocess.Popen([*COMMAND, "run", "wait.py"], start_new_session=True, preexec_fn=default, **pipes) as job:
+        assert job.stdout.readline() == "ready\n"
+        send(job.pid, number)
+        assert (job.stdout.read(), job.wait(30)) == (f"{int(number)}\n", 7)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, *[signal.SIGKILL] * (sys.platform == "linux")])
+def test_a_signal_that_ends_the_script_ends_the_command_and_the_job_is_not_trusted(folder, number):
+    (folder / "wait.py").write_text("import time; print('ready', flush=True); time.sleep(60)")
     with subprocess.Popen([*COMMAND, "run", "wait.py"], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as job:
-        assert int(job.stdout.readline()) == job.pid
-        job.send_signal(signal.SIGTERM)
-        assert job.wait(30) == -signal.SIGTERM
+        job.stdout.readline()
+        job.send_signal(number)
+        job.communicate(timeout=30)  # The pipe closes only once the script is gone too.
+        assert job.returncode == -number
+    assert in_new_process("status", "nanguard").status == 1
+
+
+def test_a_job_that_exits_with_0_and_cannot_be_trusted_exits_with_3(folder):
+    (folder / "train.py").write_text(
+        SCRIPT.replace(
+            "if __name__",
+            "import contextlib\nwith contextlib.suppress(Exception):\n    main()\nsys.exit()\nif __name__",
+        )
+    )
+    status, _, err = in_new_process("run", "--set", "policy=stop", "train.py", "nan")
+    assert status == 3 and err.count("Verdict") == 1
+    assert err.partition("nanguard: Verdict: ")[2].splitlines() == [
+        "Do not use what this job produced.",
+        "  Reasons:",
+        "    Sequential: The guard stopped it, because a step was bad.",
+        "  Runs:",
+        "    Sequential: stopped; steps: 2; bad steps: 1.",
+        "  Files to fix:",
+        "    case_5 holds NaN: skipped in training (met once).",
+    ]
+    assert in_new_process("run", "train.py").status == in_new_process("status", "nanguard").status == 0
+
+
+TWO_RANKS = """
+import os, sys
+import numpy as np, torch
+import torch.distributed as dist
+
+class Files(torch.utils.data.Dataset):
+    def __init__(self):
+        self.files = [f"case_{index}.npy" for index in range(40)]
+    def __len__(self):
+        return len(self.files)
+    def __getitem__(self, index):
+        return {"image": np.load(self.files[index])}
+
+dist.init_process_group("gloo")
+net = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+optimizer, data = torch.optim.Adam(net.parameters()), Files()
+loader = torch.utils.data.DataLoader(data, 4, sampler=torch.utils.data.DistributedSampler(data, shuffle=False))
+for epoch in range(3):
+    for batch in loader:
+        optimizer.zero_grad()
+        net(batch["image"]).square().mean().backward()
+        optimizer.step()
+torch.save(net.state_dict(), f"state{dist.get_rank()}.pt")
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+def write_files_for_two_ranks(folder):
+    (folder / "train.py").write_text(TWO_RANKS)
+    for index in range(40):
+        np.save(f"case_{index}.npy", np.full(4, np.nan if index in (10, 23) else 1.0, "f4"))
+    Path("case_17.npy").write_bytes(Path("case_17.npy").read_bytes()[:-4])
+
+
+def test_the_files_of_all_ranks_are_listed_once(folder):
+    write_files_for_two_ranks(folder)
+    status, _, err = in_new_process("run", "--", sys.executable, *TORCHRUN, "train.py")
+    assert status == 0 and err.count("Verdict: You can use") == 1, err
+    assert_identical(torch.load("state0.pt"), torch.load("state1.pt"))
+    verdict = json.loads(in_new_process("status", "nanguard", "--json").out)
+    assert verdict["runs"] == [{"name": "Linear", "steps": 15, "bad_steps": 2, "ended": "finished"}]
+    assert [tuple(file.values()) for file in verdict["files"]] == [
+        (f"case_{index}.npy", index, "training", fault, "replaced", 3)
+        for index, fault in ((10, "nan"), (17, "unreadable"), (23, "nan"))
+    ]
+
+
+def test_the_rank_that_ended_the_job_is_named_with_its_file(folder):
+    write_files_for_two_ranks(folder)
+    status, _, _ = in_new_process("run", "--set", "bad_cases=void", "--", sys.executable, *TORCHRUN, "train.py")
+    (reason,) = json.loads(in_new_process("status", "nanguard", "--json").out)["reasons"]
+    assert status == 1 and reason.startswith("Linear, on rank 1: It ended with an error in loading: case_17.npy cannot")
 
 
 @pytest.mark.parametrize(
