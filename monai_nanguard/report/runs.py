@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 from monai_nanguard.incidents.records import Incident, Run, Tally
@@ -17,6 +17,7 @@ from monai_nanguard.incidents.summary import (
     heavy_loss,
     pattern_lines,
 )
+from monai_nanguard.incidents.verdict import Verdict
 from monai_nanguard.scan.output import counted
 
 _LOSSES = {
@@ -27,14 +28,14 @@ _LOSSES = {
 
 
 @dataclass(frozen=True)
-class Verdict:
-    """The conclusions about one run.
+class RunView:
+    """What is shown of one run.
 
     Attributes:
         run: Its records.
         name: What to call it among the runs of its folder.
         level: `"good"`, `"warning"` if it went on, or `"error"` if it was stopped, died or left predictions out.
-        title: The verdict in a few words.
+        title: What happened, in a few words.
         facts: Sentences on the counts and the reason for a stop.
         warnings: Sentences on patterns and on lost training.
         lead: The incident whose fix matters most: the stop, or one of the dominant cause, or an alert.
@@ -53,11 +54,17 @@ class Verdict:
     cases: dict[str, dict[str, list[Incident]]]
 
 
-def judge_all(runs: Sequence[Run]) -> list[Verdict]:
-    """The verdicts on a folder's runs: first the latest that was not healthy, then the others, newest first."""
-    verdicts = [_judge(run, _name(run, number, len(runs))) for number, run in enumerate(runs, 1)][::-1]
-    first = next((index for index, verdict in enumerate(verdicts) if verdict.level != "good"), 0)
-    return [verdicts.pop(first), *verdicts]
+def views_of(runs: Sequence[Run], verdict: Verdict) -> tuple[list[RunView], list[RunView]]:
+    """The runs of the latest job, those that went worst first, and the runs of earlier jobs, newest first."""
+    known = {run.id: run for run in runs}
+    own = []
+    for judged in verdict.runs:
+        run = known.pop(judged.id, Run(judged.id, (), (), None))
+        # A run that was killed may have written no history.
+        view = _view(replace(run, tally=judged.tally) if judged.ended != "open" else run, judged.name)
+        own.append(replace(view, level="error") if judged.ended == "open" else view)
+    own.sort(key=lambda view: ("error", "warning", "good").index(view.level))
+    return own, [_view(run, f"Run {run.id}".rstrip()) for run in reversed(known.values())]
 
 
 def when(incident: Incident) -> str:
@@ -69,14 +76,7 @@ def when(incident: Incident) -> str:
         return time
 
 
-def _name(run: Run, number: int, runs: int) -> str:
-    if runs == 1:
-        return f"Run {run.id}".rstrip()
-    name = f"Run {number} of {runs}" + (", the latest" if number == runs else "")
-    return f"{name} ({run.id})" if run.id else name
-
-
-def _judge(run: Run, name: str) -> Verdict:
+def _view(run: Run, name: str) -> RunView:
     tally, incidents = run.tally, run.incidents
     stop = next((incident for incident in reversed(incidents) if incident.action == "stopped"), None)
     if stop:  # Earlier releases gave a stop the cause of its own step.
@@ -92,7 +92,7 @@ def _judge(run: Run, name: str) -> Verdict:
     if tally and _counted_incidents(tally) > 1 and (lost := heavy_loss(tally)):
         warnings.append(lost)
     groups = Groups((*incidents, *run.alerts)).largest_first()
-    return Verdict(run, name, level, title, _facts(run), warnings, lead, groups, _cases(incidents))
+    return RunView(run, name, level, title, _facts(run), warnings, lead, groups, _cases(incidents))
 
 
 def _counted_incidents(tally: Tally) -> int:
@@ -114,7 +114,6 @@ def _facts(run: Run) -> list[str]:
 
 
 def _title(run: Run, stop: Incident | None, failed: int, leads_with_alert: bool) -> tuple[str, str]:
-    """The records cannot tell a finished run from one that is going on or was killed, so no title claims to."""
     tally = run.tally or Tally()
     if stop or tally.stop_reason:
         return "error", "The guard stopped the run" + (f" at iteration {stop.iteration:,}" if stop else "")
@@ -129,10 +128,7 @@ def _title(run: Run, stop: Incident | None, failed: int, leads_with_alert: bool)
             f"The guard gave {counted(alerts, 'alert')}, and did not act on {'it' if alerts == 1 else 'them'}",
         )
     if caught:
-        is_training = tally.steps or any(incident.kind == "step" for incident in run.incidents)
-        return "warning", f"The guard caught {counted(caught, 'incident')}" + " and training went on" * bool(
-            is_training
-        )
+        return "warning", f"The guard caught {counted(caught, 'incident')}"
     if has_overflow_pattern(tally):
         return "warning", "The scaler keeps skipping one kind of batch"
     if not tally.steps and (tally.predictions or tally.validations):

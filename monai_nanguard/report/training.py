@@ -7,14 +7,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from monai_nanguard.errors import ArgumentError, NanGuardError
-from monai_nanguard.incidents.files import HISTORY, read_runs
-from monai_nanguard.incidents.records import Incident, Run, by_file, some
+from monai_nanguard.errors import ArgumentError
+from monai_nanguard.incidents.files import clear_errors, read_runs
+from monai_nanguard.incidents.job import folders_under, read_job
+from monai_nanguard.incidents.records import Incident, by_file, some
+from monai_nanguard.incidents.verdict import Verdict, judge, name_of
 from monai_nanguard.logs import printable
 from monai_nanguard.report.batches import view_batch
 from monai_nanguard.report.curves import draw_curves
 from monai_nanguard.report.page import render
-from monai_nanguard.report.verdict import Verdict, judge_all, when
+from monai_nanguard.report.runs import RunView, views_of, when
 from monai_nanguard.scan.output import counted, write_whole
 
 # These keep the page small enough to open and to send, however much the folder holds.
@@ -54,19 +56,22 @@ def write_report(
     folder = Path(folder).expanduser()
     if folder.suffix == ".jsonl" and folder.is_file():
         folder = folder.parent
-    verdicts = judge_all(_read(folder))
+    with clear_errors(folder):
+        verdict, views, earlier = _read(folder)
+        summary = summarize(verdict, views, earlier)
     if show:
-        print(summarize(verdicts), flush=True)  # Before the page, which a read-only folder will refuse.
+        print(summary, flush=True)  # Before the page, which a read-only folder will refuse.
     sections, room = [], _MOST_BATCHES
-    for position, verdict in enumerate(verdicts):
-        saved = [incident for incident in verdict.run.incidents if incident.evidence.get("batch_file")]
-        batches = [view_batch(folder, incident) for incident in saved[:room]]
-        room -= len(batches)
-        curves = draw_curves(verdict.run) if position < _RUNS_WITH_CURVES else None
-        sections.append({"verdict": verdict, "curves": curves, "batches": batches, "saved": len(saved)})
-    html = render(
-        "training.html", folder=folder.resolve().name, sections=sections, evidence=_evidence, when=when, by_file=by_file
-    )
+    with clear_errors(folder):
+        for position, view in enumerate([*views, *earlier]):
+            saved = [incident for incident in view.run.incidents if incident.evidence.get("batch_file")]
+            batches = [view_batch(folder, incident) for incident in saved[:room]]
+            room -= len(batches)
+            curves = draw_curves(view.run) if position < _RUNS_WITH_CURVES else None
+            sections.append({"view": view, "curves": curves, "batches": batches, "saved": len(saved)})
+        words = {"evidence": _evidence, "when": when, "by_file": by_file, "name_of": name_of}
+        parts = {"sections": sections[: len(views)], "earlier": sections[len(views) :]}
+        html = render("training.html", folder=folder.resolve().name, verdict=verdict, **parts, **words)
     fix = "Name another place with --html FILE."
     path = write_whole(page or folder / "report.html", html, private=room < _MOST_BATCHES, fix=fix)
     if show:
@@ -74,51 +79,37 @@ def write_report(
     return path
 
 
-def summarize(verdicts: list[Verdict]) -> str:
-    """The first run in full, and a line for each of the others."""
-    first, *others = verdicts
-    lines = [f"{first.name}: " * bool(others) + f"{first.title}.", *first.facts, *first.warnings]
-    if first.lead:
-        lines += ["", *str(first.lead).split("\n")]
-    for heading, files in first.cases.items():
-        lines += [
-            "",
-            f"{heading}:",
-            *(f"  {file} ({found[0].cause})" for file, found in list(files.items())[:_FILES_IN_TERMINAL]),
-        ]
-        if len(files) > _FILES_IN_TERMINAL:
-            lines.append(f"  and {len(files) - _FILES_IN_TERMINAL:,} more")
-    if len(first.run.incidents) + len(first.run.alerts) > 1:
-        lines += ["", "By cause and origin:", *(f"  {group}" for group in first.groups[:_GROUPS_IN_TERMINAL])]
-        if smaller := first.groups[_GROUPS_IN_TERMINAL:]:
-            lines.append(f"  and {counted(len(smaller), 'smaller group')}")
-    if others:
-        lines += ["", "Other runs in this folder:"]
+def summarize(verdict: Verdict, views: list[RunView], earlier: list[RunView]) -> str:
+    """The verdict, the job's worst run in full, and a line for each other run."""
+    lines = verdict.text(_FILES_IN_TERMINAL).split("\n")
+    for first in views[:1]:
+        lines += ["", f"{first.name}: {first.title}.", *first.facts, *first.warnings]
+        if first.lead:
+            lines += ["", *str(first.lead).split("\n")]
+        for heading, files in first.cases.items():
+            shown = list(files.items())[:_FILES_IN_TERMINAL]
+            lines += ["", f"{heading}:", *(f"  {file} ({found[0].cause})" for file, found in shown)]
+            if len(files) > _FILES_IN_TERMINAL:
+                lines.append(f"  and {len(files) - _FILES_IN_TERMINAL:,} more")
+        if len(first.run.incidents) + len(first.run.alerts) > 1:
+            lines += ["", "By cause and origin:", *(f"  {group}" for group in first.groups[:_GROUPS_IN_TERMINAL])]
+            if smaller := first.groups[_GROUPS_IN_TERMINAL:]:
+                lines.append(f"  and {counted(len(smaller), 'smaller group')}")
+    for heading, others in (("Other runs of this job:", views[1:]), ("Runs of earlier jobs:", earlier)):
+        lines += ["", heading] if others else []
         for other in others:
             lines.append(f"  {other.name}: {other.title}." + (f" Cause: {other.lead.cause}." if other.lead else ""))
     return "\n".join(map(printable, lines))
 
 
-def _read(folder: Path) -> list[Run]:
-    try:
-        if not folder.is_dir():
-            problem = "is not a folder" if folder.exists() else "does not exist"
-            raise ArgumentError(f"{folder} {problem}. Name the output_dir that the guard was given.")
-        os.listdir(folder)  # A glob would take a forbidden folder for an empty one.
-        runs = read_runs(folder)
-    except OSError as error:
-        raise NanGuardError(f"Cannot read {error.filename or folder}: {error.strerror or error}.") from error
-    except NanGuardError:
-        raise
-    except (KeyError, TypeError, AttributeError) as error:
-        raise NanGuardError(
-            f"{folder} holds records that no guard wrote ({error!r}). Remove the edited lines from its .jsonl files."
-        ) from error
-    if runs:
-        return runs
-    below = sorted({str(path.parent) for name in (HISTORY, "incidents.jsonl") for path in folder.glob(f"*/{name}")})
-    fix = f"Did you mean {some(below)}?" if below else "A guard writes them only if it is given output_dir."
-    raise ArgumentError(f"{folder} has no records in incidents.jsonl or {HISTORY}. {fix}")
+def _read(folder: Path) -> tuple[Verdict, list[RunView], list[RunView]]:
+    below = [str(one) for one in folders_under(folder) if one != folder]
+    job = read_job(folder)
+    if not job.runs:
+        fix = f"Did you mean {some(below)}?" if below else "A guard writes them only if it is given output_dir."
+        raise ArgumentError(f"{folder} has no records of a run. {fix}")
+    verdict = judge([job])
+    return verdict, *views_of(read_runs(folder), verdict)
 
 
 def _evidence(incident: Incident) -> list[tuple[str, str]]:

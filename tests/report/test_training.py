@@ -92,15 +92,14 @@ def test_history_alone_does_not_pass_for_healthy(tmp_path):
     assert "caught 2 incidents" in report(tmp_path).text
 
 
-def test_the_latest_run_with_incidents_leads_and_none_is_lost(tmp_path, capsys):
+def test_the_runs_of_a_folder_of_the_first_release_are_one_job_and_none_is_lost(tmp_path, capsys):
     write_run(tmp_path, [incident(name="first.nii", run="a")], run="a")
     write_run(tmp_path, [incident(name="second.nii", run="b")], run="b")
     write_run(tmp_path, run="c")
     write_report(tmp_path, show=True)
     for text in (report(tmp_path).text, capsys.readouterr().out):
-        assert text.index("Run 2 of 3") < text.index("second.nii") < text.index("the latest (c): No bad steps")
-        assert "Run 1 of 3" in text
-    assert "first.nii" in report(tmp_path).text
+        assert text.index("first.nii") < text.index("second.nii") < text.index("Run 1 of 3: The guard caught")
+        assert text.index("Run 2 of 3: The guard caught") < text.index("Run 3 of 3: No bad steps")
 
 
 def test_very_many_incidents_make_a_small_page(tmp_path):

@@ -90,7 +90,7 @@ def test_a_run_that_died_is_never_called_healthy(tmp_path, capsys):
     guard._run[0].close()
     write_run(tmp_path, run="a later, healthy run")
     for text in both(tmp_path, capsys):
-        assert text.index("The run died of an exception") < text.index("ended with RuntimeError") < text.index("No bad")
+        assert text.index("ended with RuntimeError") < text.index("The run died of an exception") < text.index("No bad")
 
 
 def test_a_stop_of_an_earlier_release_gets_the_dominant_cause_too(tmp_path, capsys):
