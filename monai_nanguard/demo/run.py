@@ -19,7 +19,10 @@ from rich.table import Table
 from monai_nanguard.demo.cases import BLANK, CREDIT, TRUNCATED, WITH_NAN, Cases, load_template
 from monai_nanguard.demo.folder import claim
 from monai_nanguard.errors import NanGuardError
+from monai_nanguard.incidents import process
 from monai_nanguard.incidents.files import HISTORY
+from monai_nanguard.incidents.job import read_job
+from monai_nanguard.incidents.verdict import judge
 from monai_nanguard.logs import logger, printable
 from monai_nanguard.patching import patched
 from monai_nanguard.report.training import write_report
@@ -53,6 +56,8 @@ def run_demo(output_dir: Path) -> None:
     _show(cases, results, reactions)
     print(f"\nReport:      {printable(str(page))}\nCheckpoints: {printable(str(folder / '*.pt'))}")
     print(f"Log:         {printable(str(folder / _LOG))}")
+    print(f"\n$ nanguard status {printable(str(folder / _RECORDS))}\n{judge([read_job(folder / _RECORDS)]).text()}")
+    process.leave_out_verdict()  # The rows that failed on purpose would spoil it.
 
 
 def _train_all(folder: Path, cases: Cases) -> tuple[dict[str, Result], dict[bool, Reaction]]:
@@ -64,7 +69,7 @@ def _train_all(folder: Path, cases: Cases) -> tuple[dict[str, Result], dict[bool
     records = folder / _RECORDS
     files = [folder / _LOG, *(folder / way.checkpoint for way in WAYS), *cases.files()]
     files += [folder / unedited.CHECKPOINT, records / "report.html"]
-    names = "incidents.jsonl", "files.jsonl", "alerts.jsonl", HISTORY
+    names = "incidents.jsonl", "runs.jsonl", "files.jsonl", "alerts.jsonl", HISTORY
     claim(folder, [*files, *(folder / own / name for own in (_RECORDS, unedited.RECORDS) for name in names)], records)
     cases.write(template)
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()

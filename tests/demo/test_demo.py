@@ -116,3 +116,12 @@ def test_without_nilearn_it_says_what_to_install_and_writes_nothing(tmp_path):
     done = subprocess.run([sys.executable, "-c", program, "demo"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 2 and "pip install 'monai-nanguard[demo]'" in done.stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_it_ends_with_its_verdict(demo):
+    outcome, folder = demo
+    verdict = in_new_process("status", "nanguard_demo/nan_guard", cwd=folder.parent)
+    assert verdict.status == 0 and outcome.out.endswith(verdict.out) and "Verdict" not in outcome.err
+    assert [line.split()[0][-14:-7] for line in verdict.out.partition("Files to fix:\n")[2].splitlines()] == [
+        f"case_{index:02}" for index in (1, 7, 43, 58, 21)
+    ]
