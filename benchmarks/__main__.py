@@ -18,6 +18,7 @@ NAMES = (
     "device_traffic",
     "device_memory",
     "scan",
+    "status",
     "faults",
 )
 
