@@ -14,9 +14,8 @@ from unittest.mock import patch
 from monai.bundle import ConfigParser
 from monai.data import CacheDataset, LMDBDataset, PersistentDataset
 
-from monai_nanguard.errors import ArgumentError, NanGuardError
+from monai_nanguard.errors import ArgumentError, NanGuardError, causes
 from monai_nanguard.scan.output import spell_error
-from monai_nanguard.tensors.exceptions import causes
 
 TRAINER_IDS = ("train#trainer", "trainer")
 LOADER_IDS = ("train#dataloader", "train_dataloader", "train_loader", "dataloader", "data_loader")

@@ -12,7 +12,7 @@ import numpy as np
 from monai.transforms import Compose
 from monai.transforms.traits import RandomizableTrait
 
-from monai_nanguard.errors import BadVolumeError
+from monai_nanguard.errors import BadVolumeError, causes
 from monai_nanguard.scan.cases import Case
 from monai_nanguard.scan.checks.voxels import OVERFLOW
 from monai_nanguard.scan.output import sentence, spell_error
@@ -22,7 +22,6 @@ from monai_nanguard.scan.result import Finding, Harvest
 from monai_nanguard.scan.slices import Slice, cut
 from monai_nanguard.scan.sources.records import cell_texts
 from monai_nanguard.scan.sources.roles import key_is_image
-from monai_nanguard.tensors.exceptions import causes
 from monai_nanguard.tensors.faults import ADVICE, find_faults
 from monai_nanguard.tensors.keys import is_target
 from monai_nanguard.tensors.memory import bare, is_array, to_numpy

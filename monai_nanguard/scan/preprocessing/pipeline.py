@@ -16,14 +16,13 @@ from monai.data.utils import set_rnd
 from monai.transforms import Compose, Transform
 from monai.transforms.traits import RandomizableTrait
 
-from monai_nanguard.errors import BadVolumeError, NanGuardError
+from monai_nanguard.errors import BadVolumeError, NanGuardError, causes
 from monai_nanguard.scan.cases import Case, case_name
 from monai_nanguard.scan.file_job import check_files
 from monai_nanguard.scan.preprocessing.draws import Draws
 from monai_nanguard.scan.preprocessing.labels import LabelWatch
 from monai_nanguard.scan.readers.volumes import OVERSIZED
 from monai_nanguard.scan.result import Harvest
-from monai_nanguard.tensors.exceptions import causes
 from monai_nanguard.transforms.tracing import Trace, TracedCompose, trace_sample, trace_transforms
 
 
