@@ -12,7 +12,6 @@ from enum import Enum
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -21,8 +20,8 @@ from monai_nanguard.batches.batch import Batch
 from monai_nanguard.explain.replay import ReplayableStep
 from monai_nanguard.patching import undoing
 from monai_nanguard.step.symptoms import Kind, Symptom
-from monai_nanguard.tensors.fused import Probe, non_finite, non_finite_kinds
-from monai_nanguard.tensors.memory import bare, can_be_non_finite, has_torch_kernels
+from monai_nanguard.tensors.fused import Probe, non_finite, non_finite_kinds, peak_of
+from monai_nanguard.tensors.memory import can_be_non_finite
 from monai_nanguard.tensors.nests import checked_leaves, leaves, spell
 
 _WRITERS = ("SaveImage", "SaveClassificationd")
@@ -294,21 +293,6 @@ def _name_of(network: nn.Module) -> str:
         return "the output of a scripted network"
     inner = torch_compat.uncompiled(network)
     return f"the output of {getattr(inner, 'original_name', type(inner).__name__)}"
-
-
-def peak_of(values: Any, is_strict: bool) -> Tensor | None:
-    """The highest value, or with `is_strict` the largest magnitude. NaN wins. It allocates only this number."""
-    if not isinstance(values, Tensor):
-        array = np.asarray(values)
-        highest = (np.abs(array) if is_strict or array.dtype.kind == "c" else array).max() if array.size else 0
-        return torch.tensor(float(highest), dtype=torch.float64, device="cpu")
-    with torch.no_grad(), torch_compat.without_subclasses():
-        dense = bare(values, stored_only=True)
-        if not dense.numel() or dense.is_meta:
-            return None
-        if not has_torch_kernels(dense):
-            dense = dense.abs() if dense.is_complex() else dense.float()
-        return torch.maximum(dense.amax(), -dense.amin()) if is_strict else dense.amax()
 
 
 def parameterless(networks: Iterable[nn.Module]) -> tuple[nn.Module, ...]:

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from monai_nanguard.batches.traits import measure
 from monai_nanguard.data.loading import Delivery, delivery_of
-from monai_nanguard.evaluation.predictions import peak_of
 from monai_nanguard.explain.data_advice import Damage, for_non_finite
 from monai_nanguard.explain.environment import environment
 from monai_nanguard.guard import damaged_samples
@@ -20,7 +19,7 @@ from monai_nanguard.guard.base import GuardState
 from monai_nanguard.incidents.recorder import now
 from monai_nanguard.incidents.records import INFERENCE, VALIDATION, AffectedFile, Incident, Sample, some
 from monai_nanguard.ranks.votes import own_rank, world_size
-from monai_nanguard.tensors.fused import Numbers, Probe
+from monai_nanguard.tensors.fused import Numbers, Probe, peak_of
 from monai_nanguard.tensors.memory import bare, can_be_non_finite
 from monai_nanguard.tensors.nests import leaves
 from monai_nanguard.tensors.values import all_finite

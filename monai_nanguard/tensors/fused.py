@@ -7,11 +7,12 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from monai_nanguard import torch_compat
-from monai_nanguard.tensors.memory import bare, can_be_non_finite
+from monai_nanguard.tensors.memory import bare, can_be_non_finite, has_torch_kernels
 from monai_nanguard.tensors.values import count_non_finite
 
 _WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
@@ -125,3 +126,18 @@ def device_is_lost(devices: Iterable[torch.device]) -> bool:
     except RuntimeError as error:
         return not isinstance(error, torch.OutOfMemoryError)
     return False
+
+
+def peak_of(values: Any, is_strict: bool) -> Tensor | None:
+    """The highest value, or with `is_strict` the largest magnitude. NaN wins. It allocates only this number."""
+    if not isinstance(values, Tensor):
+        array = np.asarray(values)
+        highest = (np.abs(array) if is_strict or array.dtype.kind == "c" else array).max() if array.size else 0
+        return torch.tensor(float(highest), dtype=torch.float64, device="cpu")
+    with torch.no_grad(), torch_compat.without_subclasses():
+        dense = bare(values, stored_only=True)
+        if not dense.numel() or dense.is_meta:
+            return None
+        if not has_torch_kernels(dense):
+            dense = dense.abs() if dense.is_complex() else dense.float()
+        return torch.maximum(dense.amax(), -dense.amin()) if is_strict else dense.amax()
