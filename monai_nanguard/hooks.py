@@ -160,7 +160,11 @@ _post_hook = _OptimizerHook("register_optimizer_step_post_hook")
 
 
 def _add_handler(
-    undo: list[Undo], patch: _Patch | _OptimizerHook, handler: Callable[..., Any], scope: object = None
+    undo: list[Undo],
+    patch: _Patch | _OptimizerHook,
+    handler: Callable[..., Any],
+    scope: object = None,
+    innermost: bool = False,
 ) -> None:
     entry = (scope or _thread.scope, handler)
 
@@ -171,20 +175,28 @@ def _add_handler(
                 patch.uninstall()
 
     undo.append(remove)
-    patch.handlers += (entry,)
+    patch.handlers = (entry, *patch.handlers) if innermost else (*patch.handlers, entry)
     patch.install()
 
 
 def intercept(
-    undo: list[Undo], owner: Any, name: str, handler: Callable[..., Any], on_all_threads: bool = False
+    undo: list[Undo],
+    owner: Any,
+    name: str,
+    handler: Callable[..., Any],
+    on_all_threads: bool = False,
+    innermost: bool = False,
 ) -> None:
-    """Until `undo` is run, this thread's calls of `owner.name(...)` become `handler(original, ...)`."""
+    """Until `undo` is run, this thread's calls of `owner.name(...)` become `handler(original, ...)`.
+
+    A later handler is called before an earlier one, unless it is `innermost`.
+    """
     with _patch_lock:
         patch = _patches.get((owner, name))
         # The same wrapper is used again where it can be, since a new one would make torch.compile start over.
         if patch is None or not (patch.handlers or vars(owner)[name] in (patch.original, patch.routed)):
             patch = _patches[owner, name] = _Patch(owner, name)
-        _add_handler(undo, patch, handler, _EVERY_THREAD if on_all_threads else None)
+        _add_handler(undo, patch, handler, _EVERY_THREAD if on_all_threads else None, innermost)
 
 
 def intercept_when_imported(undo: list[Undo], module: str, kind: str, name: str, handler: Callable[..., Any]) -> None:

@@ -126,6 +126,12 @@ def uncompiled(module: nn.Module) -> nn.Module:
     return getattr(module, "_orig_mod", module)
 
 
+def class_name(module: nn.Module) -> str:
+    """The name of a module's class as the user wrote it, also if the module has been compiled or scripted."""
+    inner = uncompiled(module)
+    return str(getattr(inner, "original_name", type(inner).__name__))
+
+
 def is_compiled(module: nn.Module) -> bool:
     return uncompiled(module) is not module or getattr(module, "_compiled_call_impl", None) is not None
 
@@ -263,6 +269,8 @@ def communication_states(wrapper: Any) -> list[Any]:
 
 # torch.compile
 
+_DYNAMO = "torch._dynamo.eval_frame"
+
 
 def never_compiled(function: F) -> F:
     """`torch.compiler.disable`, without importing the compiler before the first call."""
@@ -275,6 +283,13 @@ def skip_frame_in_compile(function: F) -> F:
     strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
     frames.set_code_exec_strategy(function.__code__, strategy)
     return function
+
+
+def is_in_compiled_code(frame: Any) -> bool:
+    """Whether this frame, or one that has called it, is the wrapper that `torch.compile` puts around code."""
+    while frame and not (frame.f_globals.get("__name__") == _DYNAMO and "compile" in frame.f_code.co_name):
+        frame = frame.f_back
+    return frame is not None
 
 
 def is_being_traced() -> bool:
@@ -293,6 +308,11 @@ def _device_types() -> tuple[str, ...]:
 def open_autocasts() -> dict[str, torch.dtype]:
     """The autocast regions that are open here, by type of device."""
     return {kind: torch.get_autocast_dtype(kind) for kind in _device_types() if torch.is_autocast_enabled(kind)}
+
+
+def under_float16() -> bool:
+    """Whether float16 autocast is on here."""
+    return torch.float16 in open_autocasts().values()
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

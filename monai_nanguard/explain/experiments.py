@@ -83,7 +83,9 @@ class Experiments:
         return None if bad is None else not bad
 
     def in_float32(self) -> bool | None:
-        bad = self._run("float32", widened(self._traits.batch.nest), in_float32(self._networks), Sandbox())
+        on_device = any(not weight.is_cpu for network in self._networks for weight in network.parameters())
+        with torch.autograd.graph.save_on_cpu() if on_device else nullcontext():  # Activations are twice their size.
+            bad = self._run("float32", widened(self._traits.batch.nest), in_float32(self._networks), Sandbox())
         return None if bad is None else not bad
 
     def _run(self, name: str, batch: Any, setting: AbstractContextManager[Any], mode: Sandbox) -> list[Any] | None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.amp import GradScaler
 
-from monai_nanguard import hooks
+from monai_nanguard import hooks, torch_compat
 from monai_nanguard.explain.places import Places
 from monai_nanguard.explain.replay import Replay, ReplayableStep
 from monai_nanguard.explain.sandbox import Sandbox, WouldCommunicate
@@ -31,8 +31,8 @@ def _end_replay(*_: Any, **__: Any) -> None:
     raise _HasLoss
 
 
-class _Overflows(Sandbox):
-    """Notes the first operator that made float16 overflow from ordinary values, though the loss came out finite."""
+class Overflows(Sandbox):
+    """Notes the first operator that made float16 overflow from finite values in the forward pass."""
 
     def __init__(self, places: Places) -> None:
         super().__init__()
@@ -41,7 +41,14 @@ class _Overflows(Sandbox):
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Any:
         result, name = op(*args, **kwargs), op.overloadpacket.__name__
-        if self.origin or op.is_view or written or "empty" in name or "attention" in name:
+        if (
+            self.origin
+            or op.is_view
+            or written
+            or "empty" in name
+            or "attention" in name
+            or torch_compat.running_node()
+        ):
             return result
         inputs = list(tensors_in([*args, *kwargs.values()]))
         is_mask = any(isinstance(value, float) and not math.isfinite(value) for value in args)
@@ -61,7 +68,7 @@ def hidden_overflow(result: StepResult, again: ReplayableStep) -> Origin | None:
                 hooks.intercept(undo, kind, "scale", _end_replay)
             return again.run(batch)
 
-    mode = _Overflows(Places(result.start.parts.networks))
+    mode = Overflows(Places(result.start.parts.networks))
     # A replay that fails, as for want of memory, shows nothing and must not end a run.
     with suppress(Exception, WouldCommunicate):
         try:

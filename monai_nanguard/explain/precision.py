@@ -1,4 +1,4 @@
-"""Seeing which precision a replay asks for, and making it use float32 instead."""
+"""Seeing which precision some code asks for, and making it use float32 instead."""
 
 from __future__ import annotations
 
@@ -14,21 +14,25 @@ from torch.overrides import TorchFunctionMode
 from monai_nanguard import hooks, torch_compat
 from monai_nanguard.patching import undoing
 from monai_nanguard.tensors.fused import HALF
-from monai_nanguard.tensors.nests import map_leaves
+from monai_nanguard.tensors.nests import map_leaves, tensor_leaves
 from monai_nanguard.torch_compat import open_autocasts
 
 
 @contextmanager
 def noting_autocast(seen: set[str]) -> Iterator[None]:
-    """Add to `seen` each autocast region that is opened inside."""
+    """Add to `seen` each autocast region that is open now, or is opened inside."""
 
-    def note(enter: Callable[..., Any], region: torch.autocast) -> Any:
-        entered = enter(region)
+    def note() -> None:
         seen.update(f"{kind} {str(dtype).removeprefix('torch.')}" for kind, dtype in open_autocasts().items())
+
+    def enter_and_note(enter: Callable[..., Any], region: torch.autocast) -> Any:
+        entered = enter(region)
+        note()
         return entered
 
+    note()
     with undoing() as undo:
-        hooks.intercept(undo, torch.autocast, "__enter__", note)
+        hooks.intercept(undo, torch.autocast, "__enter__", enter_and_note)
         yield
 
 
@@ -45,9 +49,21 @@ def _widen_dtype(value: Any) -> Any:
     return torch.float32 if isinstance(value, torch.dtype) and value in HALF else value
 
 
-def widened(batch: Any) -> Any:
-    """The batch with its half-precision tensors in float32."""
-    return map_leaves(batch, lambda _, leaf: leaf.float() if isinstance(leaf, Tensor) and leaf.dtype in HALF else leaf)
+def widened(nest: Any) -> Any:
+    """The nest with its half-precision tensors in float32. It is the same object if it has none."""
+    if not any(tensor.dtype in HALF for tensor in tensor_leaves(nest)):
+        return nest
+    return map_leaves(nest, lambda _, leaf: leaf.float() if isinstance(leaf, Tensor) and leaf.dtype in HALF else leaf)
+
+
+def has_half_weights(networks: Sequence[nn.Module], only_trained: bool = False) -> bool:
+    """With `only_trained`, whether a step can write to them. A float32 copy cannot stand in for such a tensor."""
+    for module in (module for network in networks for module in network.modules()):
+        weights = [weight for weight in module.parameters(False) if weight.requires_grad or not only_trained]
+        buffers = module.buffers(False) if only_trained and module.training else ()
+        if any(tensor.dtype in HALF for tensor in (*weights, *buffers)):
+            return True
+    return False
 
 
 @contextmanager
@@ -72,7 +88,5 @@ def in_float32(networks: Sequence[nn.Module]) -> Iterator[None]:
         for kind in open_autocasts():
             stack.enter_context(torch.autocast(kind, enabled=False))
         hooks.intercept(undo, torch.autocast, "__enter__", enter_disabled)
-        if any(not weight.is_cpu for network in networks for weight in network.parameters()):
-            stack.enter_context(torch.autograd.graph.save_on_cpu())  # The activations are twice their usual size.
         stack.enter_context(_NoHalfCasts())
         yield

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 import traceback
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -48,6 +49,7 @@ class Blame:
         rows: The length of the result's first axis, and the rows that are not finite.
         memory: For `"batch"`, the memory of the batch's tensor.
         given_count: How many non-finite values it was handed, if no operator of the replay made them.
+        is_compiled: Whether it lies in code that runs compiled outside a replay.
     """
 
     kind: str
@@ -59,6 +61,7 @@ class Blame:
     memory: int | None = None
     forward_order: int = 0
     given_count: int = 0
+    is_compiled: bool = False
 
 
 @dataclass(frozen=True)
@@ -97,7 +100,7 @@ class Provenance(Sandbox):
             memory_of(tensor): Blame("batch", Origin("", ""), 0, tensor.dtype, memory=memory_of(tensor))
             for tensor in from_batch
         }
-        self._forward_places: dict[int, tuple[Place, int]] = {}
+        self._forward_places: dict[int, tuple[Place, int, bool]] = {}
         self._factorization = ""
         self._last_inspected: Blame | None = None
         self._latest: Blame | None = None
@@ -127,7 +130,7 @@ class Provenance(Sandbox):
             # An operator's autograd node has just taken the latest sequence number.
             number = torch_compat.latest_node_number()
             if number not in self._forward_places:
-                self._forward_places[number] = self._places.current(), self._count
+                self._forward_places[number] = self._here()
         if op.is_view:
             if name == "lift_fresh":  # A new constant may sit where a blamed tensor used to be.
                 self._blame.pop(memory_of(args[0]), None)
@@ -236,11 +239,14 @@ class Provenance(Sandbox):
 
     def _blame_here(self, kind: str, name: str, output: Tensor) -> Blame:
         node = torch_compat.running_node()
-        place, order = (
-            self._forward_places.get(node[1], ((None, None), 0)) if node else (self._places.current(), self._count)
+        place, order, is_compiled = (
+            self._forward_places.get(node[1], ((None, None), 0, False)) if node else self._here()
         )
         origin = Origin("backward", node[0], *place) if node else Origin("forward", name, *place)
-        return Blame(kind, origin, self._count, output.dtype, forward_order=order)
+        return Blame(kind, origin, self._count, output.dtype, forward_order=order, is_compiled=is_compiled)
+
+    def _here(self) -> tuple[Place, int, bool]:
+        return self._places.current(), self._count, torch_compat.is_in_compiled_code(sys._getframe())
 
 
 def _has_unwritten(tensor: Tensor) -> bool:

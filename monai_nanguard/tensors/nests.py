@@ -87,6 +87,10 @@ def tensors_in(values: Any) -> Iterator[torch.Tensor]:
             yield from tensors_in(value)
 
 
+def tensor_leaves(nest: Any) -> Iterator[torch.Tensor]:
+    return (leaf for _, leaf in leaves(nest) if isinstance(leaf, Tensor))
+
+
 def checked_leaves(output: Any, every_loss: bool = False) -> Iterator[tuple[Path, Any]]:
     """The tensors and floats of a step's output that must be finite.
 
