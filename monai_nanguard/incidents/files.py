@@ -55,7 +55,8 @@ class OutputFolder:
         self._warned = False
 
     def add_incident(self, incident: Incident, rank: int) -> None:
-        self.append("alerts" if incident.action == "warned" else "incidents", rank, dataclasses.asdict(incident))
+        kind = {"warned": "alerts", "fixed": "fixes"}.get(incident.action, "incidents")
+        self.append(kind, rank, dataclasses.asdict(incident))
 
     def add_file(self, file: AffectedFile, rank: int, job: str) -> None:
         record = {name: value for name, value in vars(file).items() if name not in ("channels", "is_told")}

@@ -16,7 +16,7 @@ from monai_nanguard.incidents.records import INFERENCE, TRAINING, VALIDATION, Af
 
 PROGRAM, COMMAND = "program", "command"  # Beside the runs, these two have a start and an end.
 _DEEPEST = 4
-_KINDS = ("runs", "history", "incidents", "alerts", "files")
+_KINDS = ("runs", "history", "incidents", "alerts", "fixes", "files")
 _RUN = re.compile(r'"run": "([^"]*)"')
 
 
@@ -69,7 +69,8 @@ class Job:
         files: For each file, how often each thing happened to it.
         damaged: For each dataset, by its `"size:checksum"`, the indices of its damaged samples.
         final: The files that got a substitute in a loader that was read once, after the last training step.
-        events: How many incidents and alerts there were.
+        fixes: Each cure once, by its kind and place.
+        events: How many incidents, alerts and cures there were.
     """
 
     def __init__(self) -> None:
@@ -77,6 +78,7 @@ class Job:
         self.files: dict[object, dict[FileEvent, int]] = defaultdict(dict)
         self.damaged: dict[tuple[str, str], set[int]] = defaultdict(set)
         self.final: dict[str, None] = {}
+        self.fixes: dict[tuple[str, str], Incident] = {}
         self.events = 0
 
     def add_run_event(self, record: Mapping[str, Any]) -> None:
@@ -99,6 +101,8 @@ class Job:
 
     def add_incident(self, incident: Incident) -> None:
         self.events += 1
+        if incident.action == "fixed":
+            self.fixes.setdefault((incident.evidence["fix"], incident.evidence["where"]), incident)
         for file in files_at_fault(incident):
             self.add_file(file)
 
@@ -176,7 +180,9 @@ def _read_job(folder: Path, wanted: str | None) -> Job:
             job.runs[run] = RunRecord(run, has_ended=True, tally=as_record(Tally, tally))
         elif run in job.runs and not job.runs[run].has_ended:
             job.runs[run].tally = as_record(Tally, tally)
-    for incident in (incident for kind in ("alerts", "incidents") for incident in _each_incident_once(folder, kind)):
+    for incident in (
+        incident for kind in ("alerts", "incidents", "fixes") for incident in _each_incident_once(folder, kind)
+    ):
         run = incident.evidence.get("run", "")
         if is_old:
             _complete_old_run(job.runs.setdefault(run, RunRecord(run)), incident)

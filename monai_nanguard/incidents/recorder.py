@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime, timezone
 
 from monai_nanguard.errors import TrainingStopped, causes
@@ -40,7 +40,7 @@ _SECONDS_PER_LINE = 60
 
 @dataclass
 class IncidentLog:
-    """A guard's incidents and alerts, over all its runs.
+    """A guard's incidents, alerts and cures, over all its runs.
 
     Attributes:
         counts: How many there were of each action, and how many `"repaired"` steps were `"partly_undone"`.
@@ -52,6 +52,7 @@ class IncidentLog:
     on_incident: Callable[[Incident], object] | None = None
     incidents: list[Incident] = field(default_factory=list)
     alerts: list[Incident] = field(default_factory=list)
+    fixes: list[Incident] = field(default_factory=list)
     incident_count: int = 0
     counts: dict[str, int] = field(default_factory=dict)
     saved_batches: int = 0
@@ -199,6 +200,16 @@ class Recorder:
         store_for(log.folder or self.folder, self._rank).add_incident(incident, self._rank)
         self._write_history()
         log.notify(incident)
+
+    def record_fix(self, fix: Incident, log: IncidentLog) -> None:
+        """Keep the record of a cure, and tell of it."""
+        fix = replace(fix, evidence={"time": now(), **fix.evidence, "run": self.id})
+        if len(log.fixes) < _INCIDENTS_KEPT:
+            log.fixes.append(fix)
+        if self._rank == fix.rank:
+            logger.warning(str(fix))
+        store_for(log.folder or self.folder, self._rank).add_incident(fix, self._rank)
+        log.notify(fix)
 
     def for_stop(self, incident: Incident) -> Incident:
         """The incident with which the run stops, under the cause that dominated the bad steps that led to it."""

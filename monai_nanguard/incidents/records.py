@@ -114,7 +114,7 @@ class Incident:
         epoch: The epoch, as the framework counts it; 0 in a plain loop.
         rank: The rank that met the fault.
         action: `"skipped"`, `"repaired"`, `"rolled_back"`, `"voided"`, `"excluded"` or `"stopped"`. It is `"warned"`
-            for an alert, and `"replayed"` from `replay_incident`.
+            for an alert, `"fixed"` for a cure, and `"replayed"` from `replay_incident`.
         update_applied: Whether an optimizer changed the weights in this step.
         cause: `"bad_input"`, `"corrupt_state"`, `"divergence"`, `"blank_input"`, `"precision"`,
             `"unstable_op"`, `"transient"` or `"unknown"`; with finite numbers, `"spike"`, `"collapse"` or `"stall"`.
@@ -215,6 +215,7 @@ class Tally:
     Attributes:
         steps: Training steps, good and bad.
         bad_steps: Steps that were undone.
+        cured_steps: Those whose fault has since been cured.
         repaired: Steps whose gradients were repaired.
         overflows: Routine gradient overflows under a `GradScaler`.
         windows: Gradient accumulation windows that reached their optimizer step.
@@ -256,6 +257,7 @@ class Tally:
     standing: str | None = None
     inputs: int = 0
     blank_inputs: int = 0
+    cured_steps: int = 0
     traits: dict[str, dict[str, int]] = field(default_factory=dict)
     overflow_files: dict[str, list[str]] = field(default_factory=dict)
 

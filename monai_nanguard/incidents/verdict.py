@@ -41,6 +41,23 @@ class RunVerdict:
 
 
 @dataclass(frozen=True)
+class Fix:
+    """A cure that the guard applied, and the `edit` that makes it permanent."""
+
+    kind: str
+    where: str
+    edit: str
+
+    @property
+    def what(self) -> str:
+        done = "Computed {} in float32." if self.kind == "precision" else "Zeroed the non-finite gradients of {}."
+        return done.format(self.where)
+
+    def __str__(self) -> str:
+        return f"{self.what} Fix: {self.edit}"
+
+
+@dataclass(frozen=True)
 class Verdict:
     """The conclusion on a job.
 
@@ -54,6 +71,7 @@ class Verdict:
     runs: tuple[RunVerdict, ...]
     files: tuple[AffectedFile, ...]
     has_news: bool
+    fixes: tuple[Fix, ...] = ()
 
     @property
     def trusted(self) -> bool:
@@ -76,7 +94,7 @@ class Verdict:
             "reasons": list(self.reasons),
             "runs": runs,
             "files": files,
-            "fixes": [],
+            "fixes": [vars(fix) for fix in self.fixes],
         }
 
     def text(self, most: int | None = None) -> str:
@@ -88,7 +106,7 @@ class Verdict:
 
         files = block("Files to fix", self.files, lambda file: f"{name_of(file)} {_what_happened(file)}.")
         lines = [f"Verdict: {self.title}.", *block("Reasons", self.reasons), *block("Runs", self.runs)]
-        return "\n".join(map(printable, [*lines, *files]))
+        return "\n".join(map(printable, [*lines, *block("Cured", self.fixes), *files]))
 
 
 def name_of(file: AffectedFile) -> str:
@@ -117,7 +135,8 @@ def judge(jobs: Sequence[Job]) -> Verdict:
     has_ended_badly = any(_ending(run) != "finished" for run in records if run.use != COMMAND)
     has_news = bool(has_ended_badly or reasons or files or any(job.events for job in jobs))
     reasons = [*_of_endings(records, names, has_reason=bool(reasons)), *reasons]
-    return Verdict(tuple(dict.fromkeys(reasons)), runs, files, has_news)
+    fixes = {key: Fix(*key, fix.advice) for job in jobs for key, fix in job.fixes.items()}
+    return Verdict(tuple(dict.fromkeys(reasons)), runs, files, has_news, tuple(fixes.values()))
 
 
 def is_mostly_blank(tally: Tally) -> bool:
@@ -148,9 +167,10 @@ def _ending(run: RunRecord) -> str:
 
 def _of_run(run: RunRecord, records: Sequence[RunRecord]) -> Iterator[str]:
     tally = run.tally
+    uncured = tally.bad_steps - tally.cured_steps
     if tally.stop_reason:
         yield f"The guard stopped it, because {tally.stop_reason.rstrip('.')}."
-    elif (tally.bad_steps > 10 and 10 * tally.bad_steps > tally.steps) or 0 < tally.steps == tally.bad_steps:
+    elif (uncured > 10 and 10 * uncured > tally.steps) or 0 < tally.steps == tally.bad_steps:
         yield f"{tally.bad_steps:,} of its {tally.steps:,} steps were bad, so the model missed that part of the data."
     if is_mostly_blank(tally):
         yield f"Nearly all inputs were blank: {tally.blank_inputs:,} of the {tally.inputs:,} that were measured."
