@@ -52,7 +52,7 @@ class Options:
         also_restore: Tensors, or objects with `state_dict` and `load_state_dict`, to roll back too: an EMA copy.
             After a skip, their values that have become non-finite are put back.
         max_grad_norm: Clips each optimizer's unscaled gradients to this norm.
-        repair_gradients: Under a finite loss, zeroes non-finite gradient elements and takes the step.
+        repair_gradients: Cures a singular gradient from the first time: zeroes it at its operator, and takes the step.
         explain: Replays a bad step to find its cause. The step function then runs again, up to the optimizer
             step that failed.
         output_dir: Where incidents, the curves for `nanguard report` and, at a stop, `last_good.pt` are written.

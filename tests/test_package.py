@@ -25,6 +25,7 @@ LAYERS = [
     {"lightning", "inferers"},
     {"evaluation"},
     {"guard"},
+    {"cures"},
     {"explain"},
     {"step"},
     {"finite"},

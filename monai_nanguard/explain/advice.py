@@ -13,8 +13,6 @@ from monai_nanguard.explain import data_advice
 from monai_nanguard.explain.facts import Facts
 from monai_nanguard.explain.provenance import Blame
 from monai_nanguard.incidents.records import Origin
-from monai_nanguard.step.result import Outcome
-from monai_nanguard.step.symptoms import Kind
 
 HALF_WEIGHTS = (
     "Keep the weights in float32 and use torch.autocast instead of .half(). In float16, Adam's eps of 1e-8 rounds "
@@ -76,6 +74,10 @@ _SINGULAR_MATRIX = "Add a little to the matrix's diagonal: m + 1e-4 * torch.eye(
 _ZERO_SCALE = "A scale has underflowed to 0. Keep it positive: softplus(x) + 1e-6."
 _EXP = "exp overflows float32 above 88: clamp its argument, or use softmax, logsumexp or softplus."
 _IN_FLOAT32 = "inside torch.autocast(device_type, enabled=False), on {} cast with .float()"
+LOSS_IN_FLOAT32 = (
+    f"Compute the whole loss in float32, not only this line: {_IN_FLOAT32.format('predictions and targets')}."
+)
+NO_FLOAT16 = "Give autocast dtype=torch.bfloat16, which has the range of float32, or switch autocast off."
 _SMOOTHED_LOSSES = ("dice.py", "tversky.py", "image_dissimilarity.py")
 
 
@@ -112,18 +114,19 @@ def for_blank_input(batch: Batch, blame: Blame | None) -> str:
     return f"{text} Or fix the operator. {fix}" if fix else text
 
 
+def in_float32(what: str) -> str:
+    return f"Run {what} in float32: {_IN_FLOAT32.format('inputs')}."
+
+
 def for_precision(facts: Facts, blame: Blame | None) -> str:
     traits, origin = facts.fault.traits, blame.origin if blame else None
-    if origin is None or _is_in_loss(origin, facts.result.start.parts.networks):
+    if origin is None or is_in_loss(origin, facts.result.start.parts.networks):
         # The next line of the loss would overflow in its turn, or turn the loss into a constant without a sign.
-        text = (
-            f"Compute the whole loss in float32, not only this line: {_IN_FLOAT32.format('predictions and targets')}."
-        )
+        text = LOSS_IN_FLOAT32
         if origin is None:
             text = "Use bfloat16, or switch autocast off for one part of the step after another to find the place."
     else:
-        what = f"module '{origin.module}'" if origin.module else "this part of the network"
-        text = f"Run {what} in float32: {_IN_FLOAT32.format('inputs')}."
+        text = in_float32(f"module '{origin.module}'" if origin.module else "this part of the network")
     if traits.largest > 1e3:
         scale = data_advice.for_unscaled_input(traits.batch)
         return f"The input reaches {traits.largest:.3g}, and float16 ends at 65,504. {scale}, or use bfloat16."
@@ -134,7 +137,7 @@ def for_precision(facts: Facts, blame: Blame | None) -> str:
     return f"{text} An epsilon below 6e-8 is 0 in float16." if blame.kind == "singular" else text
 
 
-def _is_in_loss(origin: Origin, networks: Sequence[nn.Module]) -> bool:
+def is_in_loss(origin: Origin, networks: Sequence[nn.Module]) -> bool:
     """Whether the operator ran outside the networks, or in a loss module that one of them holds."""
     for network in (network for network in networks if next(network.parameters(), None) is not None):
         for name, module in network.named_modules():
@@ -143,11 +146,12 @@ def _is_in_loss(origin: Origin, networks: Sequence[nn.Module]) -> bool:
     return True
 
 
+def for_operator(blame: Blame) -> str:
+    return _for_singularity(blame) or "Keep this operator's inputs away from where it is undefined, with an epsilon."
+
+
 def for_unstable_op(facts: Facts, blame: Blame) -> str:
-    text = _for_singularity(blame) or "Keep this operator's inputs away from where it is undefined, with an epsilon."
-    only_gradients = all(symptom.kind is Kind.GRADIENTS for symptom in facts.fault.symptoms)
-    if blame.origin.phase == "backward" and only_gradients and not facts.result.has(Outcome.REPAIRED):
-        text += " Until then, repair_gradients=True keeps such steps."
+    text = for_operator(blame)
     if facts.fault.traits.empty:
         text += " This batch has an empty target."
     return text

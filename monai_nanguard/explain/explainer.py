@@ -98,6 +98,10 @@ class Explainer:
         except Exception as error:  # No explanation is worth the run.
             self._give_up_saving(error)
 
+    def forget_diagnoses(self) -> None:
+        """After a cure, the same symptoms have another cause."""
+        self._diagnoser = Diagnoser()
+
     def _give_up_saving(self, error: Exception) -> None:
         self._copy = None
         logger.warning(f"save_state is off for this run, since copying the state raised {in_short(error)}.")

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from monai_nanguard import torch_compat
+from monai_nanguard.cures.cure import Cure
 from monai_nanguard.data.loaders import Loaders
 from monai_nanguard.data.reporting import FileReporter
 from monai_nanguard.errors import ArgumentTypeError
@@ -38,6 +39,8 @@ class GuardState:
         trained_models: The identities of up to two models that have had a good update.
         last_stop: The fingerprint of a plain loop's model when the guard last stopped that model.
         fill_option: How the user of this entry point sets the option `fill`, if it has one.
+        cures: Those of the latest run.
+        has_loaded_cures: Whether `cures` come from `load_state_dict`, and have yet to be applied.
     """
 
     options: Options
@@ -53,6 +56,8 @@ class GuardState:
     trained_models: set[int] = dataclasses.field(default_factory=set)
     last_stop: object = None
     fill_option: str = ""
+    cures: list[Cure] = dataclasses.field(default_factory=list)
+    has_loaded_cures: bool = False
 
     def __post_init__(self) -> None:
         self.loaders = Loaders(FileReporter(self.log.files, own_rank), self.options.gives_substitutes)
@@ -61,7 +66,8 @@ class GuardState:
         counts = {"incident_count": self.log.incident_count, "actions": dict(self.log.counts)}
         counters = {name: value for name, value in vars(self.counters).items() if value is not None}
         finite = self.loaded_finite or self.finite
-        return {"format": FORMAT, **counts, **counters, **({"finite_faults": finite.state_dict()} if finite else {})}
+        more = {"finite_faults": finite and finite.state_dict(), "cures": [cure.state_dict() for cure in self.cures]}
+        return {"format": FORMAT, **counts, **counters, **{name: value for name, value in more.items() if value}}
 
 
 def with_options(kind: _Class) -> _Class:
@@ -110,6 +116,11 @@ class Guard:
         return self._state.log.alerts
 
     @property
+    def fixes(self) -> list[Incident]:
+        """The cures that the guard has applied. Their action is `"fixed"`, and `evidence["fix"]` has their kind."""
+        return self._state.log.fixes
+
+    @property
     def metrics(self) -> dict[str, float]:
         """Plain numbers for any tracker: `skipped`, `rolled_back`, `alerts`, `lr_factor` and, once set, `lr_cap`."""
         counts, cap = self._state.log.counts, self._state.counters.lr_cap
@@ -137,7 +148,7 @@ class Guard:
         return self._state.stopped
 
     def state_dict(self) -> dict[str, Any]:
-        """The counters, `lr_factor` and what is usual in this run, as plain values. It names no patient's file."""
+        """The counters, `lr_factor`, the cures and what is usual in this run, as plain values that name no patient."""
         return self._state.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -148,4 +159,6 @@ class Guard:
         names = (field.name for field in dataclasses.fields(Counters))
         state.counters = Counters(**{name: state_dict[name] for name in names if name in state_dict})
         state.log.incident_count, state.log.counts = state_dict["incident_count"], dict(state_dict.get("actions", {}))
-        state.resumed = True
+        state.cures = list(map(Cure.from_state_dict, state_dict.get("cures", ())))
+        state.log.fixes[:] = (cure.as_loaded_fix() for cure in state.cures)
+        state.resumed = state.has_loaded_cures = True

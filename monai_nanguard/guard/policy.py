@@ -42,12 +42,14 @@ class BadStep:
         damaged_batch: Whether the batch holds NaN or Inf, or is blank throughout.
         explained_by_batch: Whether the batch explains the fault, so that the step says nothing about the weights.
         harmed: Whether the weights are finite, but a spike, collapse or stall has shown harm to them.
+        cured: Whether the fault has just got a cure, so that the bad steps so far say nothing about the next ones.
     """
 
     ruined: bool = False
     damaged_batch: bool = False
     explained_by_batch: bool = False
     harmed: bool = False
+    cured: bool = False
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,8 @@ def after_bad_step(
     """Decide between a skip, a repair from the newest snapshot, a rollback and a stop."""
     if fault.harmed:
         return _go_back(options, counters, "the weights were harmed")
+    if fault.cured and not fault.ruined and options.policy != "stop":
+        return Decision("skipped", after_good_step(counters))
     explained = counters.consecutive_data + fault.explained_by_batch
     counters = replace(counters, consecutive=counters.consecutive + 1, consecutive_data=explained)
     if options.policy == "stop":
@@ -105,6 +109,13 @@ def after_bad_step(
         nowhere = ", and there is no snapshot to go back to" if options.policy == "rollback" else ""
         return Decision("stopped", counters, reason=problem + nowhere)
     return _go_back(options, counters, problem)
+
+
+def would_give_up(options: Options, counters: Counters, progress: Progress) -> bool:
+    """Whether one more bad step ends a run that has had no good one."""
+    return not progress.good_steps and _is_hopeless(
+        options, replace(counters, consecutive=counters.consecutive + 1), progress
+    )
 
 
 def _in_a_row(counters: Counters) -> str:

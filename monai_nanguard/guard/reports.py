@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from monai_nanguard.explain.environment import environment
 from monai_nanguard.explain.explainer import RankReport, RunFacts
 from monai_nanguard.finite.monitor import FiniteFault
+from monai_nanguard.guard.curing import Offer
 from monai_nanguard.guard.policy import BadStep
 from monai_nanguard.guard.rollback import RollbackTarget
 from monai_nanguard.incidents.files import strict
@@ -33,6 +34,7 @@ class RankMessage:
     Attributes:
         non_finite: The explanation, if the step was not finite.
         explained_by_batch: Whether the batch explains why the step was not finite.
+        offer: A cure that makes the step finite on this rank.
         target: The proposed rollback, in case the step turns out to be part of a divergence.
         finite: The rank's finite faults.
         stop_request: The reason and the incident, if a validation has asked this rank to stop.
@@ -43,6 +45,7 @@ class RankMessage:
     run_id: str
     non_finite: RankReport | None
     explained_by_batch: bool
+    offer: Offer | None
     target: RollbackTarget | None
     finite: list[FiniteReport]
     stop_request: tuple[str, Incident] | None
@@ -58,6 +61,7 @@ def bad_step_of(ranks: list[RankMessage]) -> BadStep:
         ruined=any(report.ruined for report in reports),
         damaged_batch=any(report.bad_data for report in reports),
         explained_by_batch=any(rank.explained_by_batch for rank in ranks),
+        cured=any(rank.offer for rank in ranks),
     )
 
 

@@ -18,6 +18,7 @@ from monai_nanguard.finite.detectors import LARGE_UPDATE, Trend
 from monai_nanguard.finite.monitor import FiniteFault, FiniteFaultMonitor, Memory, StepFacts
 from monai_nanguard.guard import damaged_samples, messages, policy, rollback
 from monai_nanguard.guard.base import GuardState
+from monai_nanguard.guard.curing import Curing
 from monai_nanguard.guard.reports import FiniteReport, RankMessage, bad_step_of, incident_of, is_explained_by_batch
 from monai_nanguard.guard.signal_handlers import SignalHandlers
 from monai_nanguard.guard.snapshots import Snapshots
@@ -70,6 +71,7 @@ class TrainingRun:
         self.action: str | None = None
         self._stopping = Stopping(guard, self.recorder, is_plain_loop)
         self._signals = SignalHandlers()
+        self._curing = Curing(guard, self.recorder)
         self._explainer = Explainer(guard.log, guard.options.save_batch, guard.options.save_state)
         self._snapshots: Snapshots
         self._loaded: LoadedWeights
@@ -198,6 +200,8 @@ class TrainingRun:
             lr_cap=self.guard.counters.lr_cap,
             meter=meter,
         )
+        if self._curing.has_hooks or self.guard.cures or self.guard.has_loaded_cures:
+            extras = replace(extras, apply_cures=partial(self._curing.begin_step, context.model.parts.networks))
         watch = Step(context, step, extras)
         watch.must_veto = self._stop_request is not None or self.is_held
         self._signals.install(self._make_finite)
@@ -334,7 +338,7 @@ class TrainingRun:
     def _facts(self, result: StepResult, again: ReplayableStep | NoReplay) -> StepFacts:
         def find_overflow() -> Origin | None:
             assert self.context is not None
-            replay = if_allowed(again, self.context)
+            replay = self._curing.replaying(if_allowed(again, self.context), result)
             if self.guard.options.finite_faults == "act" and isinstance(replay, ReplayableStep) and replay.is_whole:
                 return hidden_overflow(result, replay)
             return None
@@ -350,7 +354,7 @@ class TrainingRun:
         overflowed = result.has(Outcome.OVERFLOW)
         if result.fault:
             self.recorder.count(repaired=1)
-            incident = self._blame_rank(self._gather(result, self._report(result, again), []))
+            incident = self._blame_rank(self._gather(result, again, self._report(result, again), []))
             self.recorder.record(with_action(incident, "repaired", self.recorder.id), guard.log)
         elif result.traits:
             self.recorder.count_traits("overflow" if overflowed else "good", result.traits.names())
@@ -358,7 +362,9 @@ class TrainingRun:
             self._has_updated = True
             if guard.is_unedited and len(guard.trained_models) < 2:
                 guard.trained_models.add(identity_of(self.context.model))
-        self.recorder.count(overflows=overflowed)
+        if overflowed:
+            self.recorder.count(overflows=1)
+            self._curing.note_overflow()
         if guard.counters.consecutive and not overflowed:
             guard.counters = policy.after_good_step(guard.counters)
         self._trend.add(measures.loss, measures.grad_norm, measures.weight_norm)
@@ -401,7 +407,7 @@ class TrainingRun:
         guard, tally = self.guard, self.recorder.tally
         put_back = self._snapshots.restore_non_finite_extras() if result.is_bad else []
         is_non_finite = result.is_bad and not result.is_spike
-        ranks = self._gather(result, self._report(result, again) if is_non_finite else None, faults)
+        ranks = self._gather(result, again, self._report(result, again) if is_non_finite else None, faults)
         if is_non_finite and (request := next((rank.stop_request for rank in ranks if rank.stop_request), None)):
             self._stopping.for_validation(*request, result.iteration, result.epoch)
             return "stopped"
@@ -423,6 +429,7 @@ class TrainingRun:
             incident, fault, targets = harms[0].incident, policy.BadStep(harmed=True), [one.target for one in harms]
 
         self.recorder.count(bad_steps=1)
+        fixes = self._take_cures(ranks) if is_non_finite else []
         progress = policy.Progress(tally.steps - tally.bad_steps, tally.bad_steps, ranks[0].pass_length)
         decision = policy.after_bad_step(guard.options, guard.counters, fault, has_snapshot, progress)
         # The guard gives up once, and good batches may yet come.
@@ -450,7 +457,17 @@ class TrainingRun:
             guard.log.counts["partly_undone"] = guard.log.counts.get("partly_undone", 0) + 1
             action, outcome = "repaired", " ".join(filter(None, (messages.UPDATE_STAYS, outcome)))
         self.recorder.record(with_action(incident, action, self.recorder.id, outcome=outcome), guard.log)
+        for fix in fixes:
+            self.recorder.record_fix(fix, guard.log)
         return "rolled_back" if action == "rolled_back" else "skipped"
+
+    def _take_cures(self, ranks: list[RankMessage]) -> list[Incident]:
+        assert self.context is not None
+        incidents = [rank.non_finite.incident for rank in ranks if rank.non_finite]
+        fixes = self._curing.take(incidents, [rank.offer for rank in ranks if rank.offer], self.context.model.parts)
+        if fixes:
+            self._explainer.forget_diagnoses()
+        return fixes
 
     def _roll_back(
         self, targets: Sequence[rollback.RollbackTarget], before: policy.Counters, skip_newest: bool
@@ -505,12 +522,14 @@ class TrainingRun:
 
     def _report(self, result: StepResult, again: ReplayableStep | NoReplay) -> RankReport:
         assert self.context is not None
-        again = if_allowed(again, self.context)
+        again = self._curing.replaying(if_allowed(again, self.context), result)
         report = self._explainer.explain(result, again, self.run_facts(self.recorder.tally.steps, self._trend))
         incident = damaged_samples.after_bad_step(self.guard, report.incident, result, self._deliveries)
         return replace(report, incident=incident)
 
-    def _gather(self, result: StepResult, report: RankReport | None, faults: list[FiniteFault]) -> list[RankMessage]:
+    def _gather(
+        self, result: StepResult, again: ReplayableStep | NoReplay, report: RankReport | None, faults: list[FiniteFault]
+    ) -> list[RankMessage]:
         """Exchange with the other ranks what each rank has seen in this step. Returns the messages of all ranks."""
         assert self.context is not None
         snapshots, tally, finite, target = self._snapshots, self.recorder.tally, [], None
@@ -523,11 +542,16 @@ class TrainingRun:
                 if incident.iteration == result.iteration:
                     incident = damaged_samples.with_files(incident, result.batch, (), self._deliveries)
                 finite.append(FiniteReport(incident, propose(one.calm, one.lr, one.outlier), one.must_go_back))
-        fault, is_sudden = result.fault, self._follows_large_update
+        fault, is_sudden, offer = result.fault, self._follows_large_update, None
+        if report and result.is_bad and not report.ruined:
+            progress = policy.Progress(tally.steps - tally.bad_steps - 1, tally.bad_steps + 1, self._pass_length())
+            is_last_chance = policy.would_give_up(self.guard.options, self.guard.counters, progress)
+            offer = self._curing.offer(result, if_allowed(again, self.context), report.incident, is_last_chance)
         own = RankMessage(
             run_id=self.recorder.id,
             non_finite=report,
             explained_by_batch=bool(fault and report and is_explained_by_batch(fault, report, tally, is_sudden)),
+            offer=offer,
             target=target,
             finite=finite,
             stop_request=self._stop_request,
@@ -618,6 +642,7 @@ class TrainingRun:
 
     def close(self) -> None:
         self._signals.remove()
+        self._curing.close()
         if self.context:
             self.context.close()
         if not self.stop:

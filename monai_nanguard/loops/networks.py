@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from monai_nanguard.cures.gradients import graph_of
 from monai_nanguard.loops.registry import Registry
-from monai_nanguard.tensors.nests import tensors_in
 from monai_nanguard.torch_compat import parameters_of
 
 
@@ -125,11 +125,5 @@ def _has_weights(module: nn.Module) -> bool:
 
 def _leaves_of(loss: Any) -> Iterator[Tensor]:
     """The tensors that a backward pass gives gradients to, the nearest first."""
-    nodes = [tensor.grad_fn for tensor in tensors_in(loss) if tensor.grad_fn is not None]
-    seen = set(nodes)
-    for node in nodes:
-        if isinstance(leaf := getattr(node, "variable", None), Tensor):
-            yield leaf
-        for earlier in (earlier for earlier, _ in node.next_functions if earlier is not None and earlier not in seen):
-            seen.add(earlier)
-            nodes.append(earlier)
+    leaves = (getattr(node, "variable", None) for node in graph_of(loss))
+    return (leaf for leaf in leaves if isinstance(leaf, Tensor))

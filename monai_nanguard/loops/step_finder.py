@@ -458,7 +458,7 @@ class StepFinder:
         if is_fatal:
             run.stop_after(watch.result, again, "the script raised an exception", advice=step.how_to_survive())
             return
-        count = self.guard.log.incident_count
+        count, fixes = self.guard.log.incident_count, len(self.guard.log.fixes)
         run.end_step(watch, again)
         model.counters = self.guard.counters
         if optimizers:
@@ -466,9 +466,14 @@ class StepFinder:
         model.note_weights()
         if self._arithmetic and not self._arithmetic.count_step():
             self._arithmetic = None
-        if self.guard.log.incident_count > count and isinstance(again, ReplayableStep) and self.guard.options.explain:
-            is_unexplained = run.latest_incident and run.latest_incident.cause == "unknown" and not again.is_whole
-            self._arithmetic = Arithmetic() if is_unexplained else None
+        if len(self.guard.log.fixes) > fixes:
+            self._arithmetic = None
+        elif self.guard.log.incident_count > count and isinstance(again, ReplayableStep) and self.guard.options.explain:
+            incident = run.latest_incident
+            is_unexplained = incident and incident.cause == "unknown" and not again.is_whole
+            # A fault that only the trace has shown would be unknown again without the trace.
+            needs_trace = self._arithmetic and incident and (incident.origin or incident.cause == "unknown")
+            self._arithmetic = Arithmetic() if is_unexplained or needs_trace else None
         must_raise = run.stop and not run.is_held
         if must_raise or step.starts_fold:
             self._models.drop(model, is_done=step.starts_fold)

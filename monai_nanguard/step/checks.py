@@ -119,13 +119,6 @@ class Gradients:
         return Symptom(Kind.GRADIENT_NORM, value=max(map(abs, ends)))
 
     @torch.no_grad()
-    def repair(self) -> None:
-        """Zero the non-finite elements, and measure again."""
-        for gradient in confirmed(self._gradients, self._norms):
-            _values(gradient).nan_to_num_(0.0, 0.0, 0.0)
-        self._measure(self._gradients)
-
-    @torch.no_grad()
     def clip(self, most: float) -> None:
         """Scale the gradients as `clip_grad_norm_` does."""
         factor = most / (self.norm() + 1e-6)

@@ -73,7 +73,12 @@ def length_of(loader: Any) -> float:
 
 @dataclass(frozen=True)
 class StepRequests:
-    """What the run asks of this step, beyond the checks of every step."""
+    """What the run asks of this step, beyond the checks of every step.
+
+    Attributes:
+        apply_cures: Adds the hooks of the run's cures. Returns a list, to which the backward pass adds a flag on the
+            device for each gradient that it may have repaired.
+    """
 
     lr_factor: float = 1.0
     check_weights: bool = True
@@ -81,6 +86,7 @@ class StepRequests:
     measure_batch: bool = False
     lr_cap: float | None = None
     meter: Meter | None = None
+    apply_cures: Callable[[list[Undo]], list[Tensor]] = lambda undo: []
 
 
 class _RaisedElsewhere(BaseException):
@@ -121,7 +127,8 @@ class Step:
         self.losses: list[Tensor] = []
         self.updates: list[Update] = []
         self.is_vetoed = self.raised = self.ended_window = self.must_veto = False
-        self.ends_program = self._in_backward = False
+        self.ends_program = self._in_backward = self._has_zeroed = False
+        self._zeroed: list[Tensor] = []
         self.unrecoverable_error: Exception | None = None
         self.result: StepResult
 
@@ -141,6 +148,7 @@ class Step:
                 if self._model.is_training:
                     self._scalers.install(undo)
                     hooks.intercept(undo, torch.autograd, "backward", self._backward)
+                    self._zeroed = self._requests.apply_cures(undo)
                 with self.context.batches.screen(self.info.batch, None if self.info.has_output else self._note_kernel):
                     yield self
         except _RaisedElsewhere as signal:
@@ -299,22 +307,18 @@ class Step:
         return Update(optimizer, Outcome.VETOED)
 
     def _read(self) -> None:
+        flags = [self.probe.copy(self._zeroed.pop()) for _ in range(len(self._zeroed))]
         self.probe.read()
+        self._has_zeroed |= any(flag.values[0] for flag in flags)
         self.outputs.settle()
 
     def _check_gradients(self, gradients: Gradients) -> bool:
-        """Note a symptom if the gradients cannot be used. Returns whether they were repaired instead."""
-        symptom = gradients.symptom(self._model.name_of)
-        if symptom is None:
-            return False
-        may_repair = self._options.repair_gradients and symptom.kind is Kind.GRADIENTS
-        if may_repair and not self.outputs.symptoms() and not non_finite(self.losses):
-            gradients.repair()
-            if gradients.symptom(self._model.name_of) is None:
-                self.repaired = symptom
-                return True
-        self.symptoms.append(symptom)
-        return False
+        """Note a symptom if the gradients cannot be used. Returns whether they can because they were repaired."""
+        if symptom := gradients.symptom(self._model.name_of):
+            self.symptoms.append(symptom)
+        elif self._has_zeroed:
+            self.repaired = Symptom(Kind.GRADIENTS)
+        return symptom is None and self._has_zeroed
 
     def _is_more_than_spike(self) -> bool:
         return bool(self.symptoms or self.outputs.symptoms()) or self.must_veto
