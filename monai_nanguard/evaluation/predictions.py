@@ -85,12 +85,13 @@ class PredictionCheck:
     Attributes:
         network_failed: Whether a network's own output was bad.
         input_was_finite: Whether that network is known to have been given finite values.
+        saw_float16: Whether a network was called under float16 autocast.
         bad_values: In a replay, the bad tensors and numbers.
     """
 
     def __init__(self, plan: CheckPlan) -> None:
         self.plan = plan
-        self.network_failed = self.input_was_finite = self._saw_minus_inf = False
+        self.network_failed = self.input_was_finite = self.saw_float16 = self._saw_minus_inf = False
         self.bad_values: list[Any] = []
         self._peaks: dict[tuple[str, torch.device], Tensor] = {}
         self._waiting: list[tuple[str, Tensor]] = []
@@ -187,7 +188,7 @@ class PredictionCheck:
             _returns_floats[module] = bool(floats)
             for (name, _), peak in () if floats else inner_peaks.items():
                 self._keep_highest(name, peak)
-        plan = self.plan
+        plan, self.saw_float16 = self.plan, self.saw_float16 or torch_compat.under_float16()
         for leaf in floats:
             if (own := peak_of(leaf, "Inf" in plan.bad_input)) is not None:
                 self._keep_highest(_name_of(module), own)
@@ -291,8 +292,7 @@ def _is_bad(peak: float, minus_inf_is_bad: bool) -> bool:
 def _name_of(network: nn.Module) -> str:
     if isinstance(network, torch.ScriptMethod):
         return "the output of a scripted network"
-    inner = torch_compat.uncompiled(network)
-    return f"the output of {getattr(inner, 'original_name', type(inner).__name__)}"
+    return f"the output of {torch_compat.class_name(network)}"
 
 
 def parameterless(networks: Iterable[nn.Module]) -> tuple[nn.Module, ...]:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -17,6 +19,7 @@ from monai_nanguard.data.splitting import CannotSplit, select
 from monai_nanguard.errors import NanGuardError
 from monai_nanguard.evaluation.predictions import CheckPlan, EndStep, PredictionCheck, kinds_in_input, parameterless
 from monai_nanguard.explain.explainer import Explainer, RankReport, RunFacts
+from monai_nanguard.explain.precision import in_float32
 from monai_nanguard.explain.replay import NoReplay, ReplayableStep, if_allowed
 from monai_nanguard.guard.base import GuardState
 from monai_nanguard.incidents.recorder import now
@@ -40,12 +43,14 @@ class Attempt:
     Attributes:
         damaged: If the result is bad, the non-finite or blank samples that can account for it.
         can_split: Whether the step can be called again on a part of the batch.
+        may_be_overflow: Whether sound data has failed under float16 autocast, so that the step is called in float32.
     """
 
     result: StepResult
     again: ReplayableStep | NoReplay
     damaged: tuple[int, ...] = ()
     can_split: bool = False
+    may_be_overflow: bool = False
 
 
 @dataclass(frozen=True)
@@ -84,6 +89,7 @@ class EvaluationRun:
         run_facts: Returns the run's id, step and rank, for an explanation.
         talks_to_ranks: Whether the step has collectives of its own, or `None` until a step has shown it. Such a step
             must be called exactly once for each batch, and to its end.
+        on_retry: Is called when float32 has saved a batch, with a function that explains the overflow.
         containers: See `CheckPlan`.
 
     Attributes:
@@ -98,8 +104,10 @@ class EvaluationRun:
         run_facts: Callable[[], RunFacts],
         is_inference: bool,
         talks_to_ranks: bool | None,
+        on_retry: Callable[[Callable[[], Incident]], None],
         containers: tuple[nn.Module, ...] = (),
     ) -> None:
+        self._on_retry, self._is_retry = on_retry, False
         self._guard, self.context, self._explainer, self._run_facts = guard, context, explainer, run_facts
         self.is_inference, self.talks_to_ranks = is_inference, talks_to_ranks
         options, networks = guard.options, context.model.parts.networks
@@ -130,8 +138,25 @@ class EvaluationRun:
         attempt = try_batch(batch, positions)
         if attempt.result.is_bad:
             self._whole = Batch(kept), delivery_of(kept), {position: row for row, position in enumerate(positions)}
-            self._narrow_down(kept, positions, attempt, try_batch)
-            self._guard.last_step_ok, self._whole = False, (Batch(None), None, {})
+            if not self._is_good_in_float32(kept, positions, attempt, try_batch):
+                self._narrow_down(kept, positions, attempt, try_batch)
+                self._guard.last_step_ok = False
+            self._whole = Batch(None), None, {}
+
+    def _is_good_in_float32(self, batch: Any, positions: Sequence[int], attempt: Attempt, try_batch: TryBatch) -> bool:
+        """Call the step again if it may have overflowed. Returns whether that has given the batch its result."""
+        if not attempt.may_be_overflow:
+            return False
+        self._is_retry = True
+        try:
+            is_good = not try_batch(shallow_copy(batch), positions).result.is_bad
+        except torch.OutOfMemoryError:
+            return False
+        finally:
+            self._is_retry = False
+        if is_good:
+            self._on_retry(lambda: self._explain(attempt, positions).incident)
+        return is_good
 
     def watch(
         self,
@@ -157,7 +182,8 @@ class EvaluationRun:
         try:
             with watch.watching(), check.watching():
                 try:
-                    output, has_returned = call(), True
+                    with in_float32(self.context.model.parts.networks) if self._is_retry else nullcontext():
+                        output, has_returned = call(), True
                     (watch if may_train and watch.updates else check).observe(checked(output))
                 except Exception as error:  # Whatever a bad prediction makes go wrong later is no news.
                     if must_propagate(error) or device_is_lost(self.context.model.parts.devices) or not check.is_bad():
@@ -197,7 +223,11 @@ class EvaluationRun:
         fault = replace(fault, symptoms=(*check.symptoms(), *fault.symptoms), bad_fields=fields)
         can_split = isinstance(again, ReplayableStep) and not (fault.changed_batch or self.context.found.draws_data)
         again = check.replayable(again) if isinstance(again, ReplayableStep) else again
-        return Attempt(replace(result, fault=fault), again, _damaged(fault), can_split and not self.talks_to_ranks)
+        damaged, can_split = _damaged(fault), can_split and not self.talks_to_ranks
+        is_sound = not (fields or fault.bad_weights or fault.bad_state)
+        may_retry = can_split and self.leaves_out and self._guard.options.policy == "rollback"
+        may_be_overflow = may_retry and is_sound and (check.saw_float16 or self._is_retry)
+        return Attempt(replace(result, fault=fault), again, damaged, can_split, may_be_overflow)
 
     def can_leave_out(self, attempt: Attempt) -> bool:
         """Whether a bad result's cases may be left out. Leaving out a model's own failure would raise its score."""
@@ -223,7 +253,7 @@ class EvaluationRun:
                     raise
                 parts = []  # The step needs batches of the full size, or the first axis was not the samples'.
                 break
-            if own.result.is_bad:
+            if own.result.is_bad and not self._is_good_in_float32(part, own_positions, own, try_batch):
                 self._narrow_down(part, own_positions, own, try_batch)
         if not parts:
             self._leave_out(attempt, positions)

@@ -10,6 +10,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
+from monai_nanguard.cures.retry import fix_by_retry
 from monai_nanguard.errors import TrainingStopped
 from monai_nanguard.evaluation.run import EvaluationRun, LeftOut, RankFindings
 from monai_nanguard.explain.explainer import Explainer, RunFacts, rank_at_fault, with_action
@@ -92,6 +93,7 @@ class EvaluationSeries:
         self._named: set[str] = set()
         self._recorder = self._own_recorder
         self._was_alone = False
+        self._retry_told_to: Recorder | None = None
         self._talks_to_ranks: bool | None = None
         self._setting = Setting("")
         self.current: EvaluationRun | None = None
@@ -116,9 +118,23 @@ class EvaluationSeries:
             guard.stopped = False
         talks = False if independent or self._was_alone else self._talks_to_ranks
         self.current = EvaluationRun(
-            guard, context, self._explainer, self._run_facts, setting.is_inference, talks, setting.containers
+            guard,
+            context,
+            self._explainer,
+            self._run_facts,
+            setting.is_inference,
+            talks,
+            self._note_retry,
+            setting.containers,
         )
         return self.current
+
+    def _note_retry(self, explain: Callable[[], Incident]) -> None:
+        if self._retry_told_to is not self._recorder and self.current and not self._setting.is_trial:
+            self._retry_told_to, use = self._recorder, INFERENCE if self._setting.is_inference else VALIDATION
+            where = f"the {use} of {name_of(self.current.context.model) or 'this batch'}"
+            fix = fix_by_retry(explain(), where, "a prediction overflowed under float16 autocast")
+            self._recorder.record_fix(fix, self._guard.log)
 
     def _run_facts(self) -> RunFacts:
         step = self._earlier_cases + (self.current.findings.cases if self.current else 0)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,7 +15,7 @@ from monai_nanguard.batches.batch import Batch
 from monai_nanguard.errors import ArgumentTypeError, BadVolumeError
 from monai_nanguard.evaluation.predictions import CheckPlan, PredictionCheck, active_check, kinds_in_input
 from monai_nanguard.explain.explainer import Explainer, RunFacts
-from monai_nanguard.explain.precision import widened
+from monai_nanguard.explain.precision import has_half_weights, in_float32, widened
 from monai_nanguard.explain.replay import NoReplay, ReplayableStep
 from monai_nanguard.finite.detectors import Trend
 from monai_nanguard.guard.base import Guard
@@ -26,7 +25,6 @@ from monai_nanguard.logs import logger, printable
 from monai_nanguard.state.discovery import discover
 from monai_nanguard.step.context import StepContext
 from monai_nanguard.step.step import Step, StepInfo, StepRequests
-from monai_nanguard.tensors.fused import HALF
 from monai_nanguard.torch_compat import open_autocasts
 
 _Infer = Callable[[Any, Any], Any]
@@ -90,7 +88,7 @@ class GuardedInferer(Inferer):
             return result
         del result  # The float32 pass needs the memory.
         names, symptom = batch.names(), check.symptoms()[0]
-        if self.retry_float32 and not plan.bad_input and _can_leave_autocast(network):
+        if self.retry_float32 and not plan.bad_input and open_autocasts() and not has_half_weights(plan.networks):
             infer = partial(_in_float32, infer)
             result, check = self._checked(infer, inputs, network, plan)
             if not check.is_bad():
@@ -122,15 +120,8 @@ def _no_inferer(given: object) -> ArgumentTypeError:
     )
 
 
-def _can_leave_autocast(network: Any) -> bool:
-    weights = network.parameters() if isinstance(network, nn.Module) else ()
-    return bool(open_autocasts()) and not any(weight.dtype in HALF for weight in weights)
-
-
 def _in_float32(infer: _Infer, inputs: Any, network: Any) -> Any:
-    with ExitStack() as regions:
-        for kind in open_autocasts():
-            regions.enter_context(torch.autocast(kind, enabled=False))
+    with in_float32([]):
         return infer(widened(inputs), network)
 
 

@@ -219,7 +219,7 @@ class _StepCall:
         undo = self._keep(metrics) if evaluation.leaves_out else []
         again = NoReplay.DRAWS_DATA if draws_data else ReplayableStep(partial(self._again, step, args[1:], metrics))
         output, self._attempt = evaluation.watch(self._step, partial(step, *args), self._checked, again)
-        if self._attempt.result.is_bad and evaluation.can_leave_out(self._attempt):
+        if self._attempt.may_be_overflow or (self._attempt.result.is_bad and evaluation.can_leave_out(self._attempt)):
             run_all(undo)
         return output
 

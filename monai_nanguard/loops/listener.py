@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from multiprocessing import parent_process
 from multiprocessing.util import Finalize
 from typing import Any
@@ -17,6 +18,7 @@ from torch.optim import Optimizer
 from torch.utils.data import get_worker_info
 
 from monai_nanguard import hooks, torch_compat
+from monai_nanguard.cures.retry import Retries
 from monai_nanguard.data.caches import leave_unreadable_files_uncached
 from monai_nanguard.errors import BadVolumeError, TrainingStopped
 from monai_nanguard.guard.base import GuardState
@@ -50,6 +52,9 @@ class LoopListener:
     def __init__(self, finder: StepFinder) -> None:
         self.finder = finder
         self._scaled: list[Any] = []
+        self._retries = Retries(self._record_fix)
+        self._retried: frozenset[int] = frozenset()  # The networks inside the call that is open.
+        self._noted: Any = None
 
     def install(self, undo: list[Undo]) -> None:
         hooks.intercept(undo, nn.Module, "__call__", self._module_call)
@@ -82,20 +87,45 @@ class LoopListener:
     @torch_compat.skip_frame_in_compile
     def _module_call(self, call: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         finder = self.finder
+        if id(module) in self._retried:
+            return self._call_with_retry(call, module, args, kwargs)
         if finder.depth or not self._hears():
             return call(module, *args, **kwargs)
         noted = self._before_module(module, args, kwargs)
         finder.depth += 1
         try:
-            output = call(module, *args, **kwargs)
+            if id(module) in self._retried:
+                output = self._call_with_retry(call, module, args, kwargs)
+            else:
+                output = call(module, *args, **kwargs)
         except Exception as error:
             if finder.step and finder.is_unedited and not must_propagate(error):  # The script may catch it and go on.
                 finder.step.error = error
             raise
         finally:
             finder.depth -= 1
+            self._retried, self._noted = frozenset(), None
         self._after_module(module, noted, args, output)
         return output
+
+    @torch_compat.skip_frame_in_compile
+    def _call_with_retry(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        return self._retries.call(module, partial(call, module), (args, kwargs), partial(self._rewind, module))
+
+    def _rewind(self, module: nn.Module) -> None:
+        """Put back the random state, and the module's running statistics, as they were before its call."""
+        if (step := self.finder.step) and module.training:
+            context, tables = step.watch.context, {id(torch_compat.buffer_table(one)) for one in module.modules()}
+            slots = enumerate(context.model.parts.slots)
+            is_scripted = isinstance(module, torch.jit.ScriptModule)
+            context.start.restore_buffers(slot for slot, (table, _) in slots if is_scripted or id(table) in tables)
+        if self._noted and self._noted.random:
+            self._noted.random.restore()
+
+    def _record_fix(self, fix: Incident) -> None:
+        if latest := self.finder.latest:
+            iteration = self.finder.step.watch.info.iteration if self.finder.step else latest.iteration
+            latest.run.recorder.record_fix(replace(fix, iteration=iteration), self.finder.guard.log)
 
     @torch_compat.never_compiled
     def _hears(self) -> bool:
@@ -110,7 +140,10 @@ class LoopListener:
         if network := finder.networks.of(module):
             finder.calls_network(module, network, args)
         is_wanted = finder.guard.options.explain and finder.step is not None
-        return finder.recording.note_call(module, args, kwargs) if is_wanted else None
+        noted = finder.recording.note_call(module, args, kwargs) if is_wanted else None
+        if network and finder.guard.options.policy == "rollback" and torch_compat.under_float16():
+            self._retried, self._noted = self._retries.targets(module), noted
+        return noted
 
     @torch_compat.never_compiled
     def _after_module(self, module: nn.Module, noted: Any, args: Any, output: Any) -> None:
@@ -267,12 +300,22 @@ class ProgramListener(LoopListener):
         for alert in self._predictions.alerts() if self._predictions.waiting else ():
             self._record(alert)
 
-    def _record(self, incident: Incident) -> Incident:
+    def _open_recorder(self) -> Recorder:
         latest = self.finder.latest
         recorder = latest.run.recorder if latest else self._recorder or Recorder(self._guard.log.folder, own_rank())
         self._recorder = self._recorder if latest else recorder
         if not recorder.is_open:
             recorder.start("", TRAINING if latest else INFERENCE, shared_job=shared_job(job_id()))
+        return recorder
+
+    def _record_fix(self, fix: Incident) -> None:
+        if self.finder.latest:
+            super()._record_fix(fix)
+        else:
+            self._open_recorder().record_fix(replace(fix, iteration=self.finder.batches.count), self._guard.log)
+
+    def _record(self, incident: Incident) -> Incident:
+        latest, recorder = self.finder.latest, self._open_recorder()
         recorder.count(failed_predictions=incident.kind == "prediction")
         iteration = latest.iteration if latest else self.finder.batches.count
         incident = replace(incident, iteration=iteration, evidence={**incident.evidence, "run": recorder.id})
