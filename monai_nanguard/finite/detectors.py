@@ -220,6 +220,10 @@ class Spikes:
             # A few values do not show what is normal, and RMSprop's first update overshoots in healthy runs.
             usual = envelope.recent or (max(envelope.first, default=0.0) if large_update else 0.0)
             far = _FAR if envelope.recent else _SURE
+            # No healthy loss falls by so much at once, so a few values are enough to show it.
+            if quantity == "loss" and envelope.first and value < -_SURE_LOSS * max(median(envelope.first), 1):
+                found.append(Spike(signals.step, quantity, name, median(envelope.first), value, sure=True))
+                continue
             if not 0 < far * usual < abs(value) or (quantity == "update" and not large_update):
                 continue
             peak = max(envelope.peak, usual, _LEAST_UPDATE_PEAK if quantity == "update" else 1)

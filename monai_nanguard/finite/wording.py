@@ -38,6 +38,12 @@ class Words:
 def of_spike(spike: Spike, outlier: Outlier | None, lr: float | None) -> Words:
     if outlier:
         return _of_outlier("spike", str(spike), outlier)
+    if spike.quantity == "loss" and spike.value < 0:
+        advice = (
+            "Look for a division by nearly 0 in the loss, as in a correlation over a flat window, and raise its "
+            "epsilon. MONAI's losses call that smooth_dr."
+        )
+        return Words("spike", str(spike), "No better prediction lowers a loss by so much in one step.", advice)
     finding = f"No sample of the batch was seen to stand out.{_rate(lr)}"
     return Words("spike", str(spike), finding, f"{_LOWER_THE_RATE} If it is as you meant it, check the batch's files.")
 
