@@ -13,6 +13,7 @@ from monai_nanguard.explain import data_advice
 from monai_nanguard.explain.facts import Facts
 from monai_nanguard.explain.provenance import Blame
 from monai_nanguard.incidents.records import Origin
+from monai_nanguard.tensors.fused import HALF
 
 HALF_WEIGHTS = (
     "Keep the weights in float32 and use torch.autocast instead of .half(). In float16, Adam's eps of 1e-8 rounds "
@@ -39,6 +40,10 @@ HALF_MOMENTS = (
 )
 NAN_RATE = "Look at the scheduler or the formula that sets the learning rate, and at any metric that it is given."
 BY_THE_FORWARD_PASS = "Look at the module that updates this buffer, and at the size of the values that it gets."
+WRITTEN_BY_THE_FORWARD_PASS = (
+    "Look at the module that sets this weight from its input, as ActNorm does from its first batch. If it divides by "
+    "the input's spread, add an epsilon."
+)
 UNINITIALIZED = "Use torch.zeros there instead of torch.empty."
 CONSTANTS = "Check the constants, Python numbers and NumPy results that this line uses."
 OWN_ARITHMETIC = (
@@ -53,6 +58,11 @@ BATCH_NORM = (
 
 # By a part of the operator's name, in lower case. The first match wins.
 _SINGULARITIES = {
+    **dict.fromkeys(
+        ("eig", "svd"),
+        "Equal eigenvalues or singular values have no gradient, and a constant on the diagonal leaves them equal. Part "
+        "them with noise: m + 1e-4 * torch.randn_like(m).",
+    ),
     "softmax": "Keep one entry of every row unmasked, or mask with torch.finfo(dtype).min instead of -inf.",
     "rsqrt": "Add an epsilon under the root: (x + 1e-8).rsqrt().",
     "sqrt": "The root is NaN below 0 and has an infinite slope at 0: use x.clamp_min(1e-8).sqrt().",
@@ -78,11 +88,17 @@ LOSS_IN_FLOAT32 = (
     f"Compute the whole loss in float32, not only this line: {_IN_FLOAT32.format('predictions and targets')}."
 )
 NO_FLOAT16 = "Give autocast dtype=torch.bfloat16, which has the range of float32, or switch autocast off."
+_NOT_BY_ROUNDING = -0.01
 _SMOOTHED_LOSSES = ("dice.py", "tversky.py", "image_dissimilarity.py")
 
 
-def singularity(origin: Origin) -> str:
+def singularity(blame: Blame) -> str:
     """What went wrong in an operator that was given finite values of ordinary size."""
+    origin = blame.origin
+    if blame.had_zeros:
+        return f"Module '{origin.module}' got only zeros, and `{origin.op}` has no finite result for them."
+    if _got_negative_values(blame):
+        return f"`{origin.op}` got negative values, down to {blame.lowest:.3g}."
     if origin.phase != "backward":
         return f"`{origin.op}` got finite values for which it has no finite result."
     name = origin.op.partition("Backward")[0].lower()
@@ -91,12 +107,19 @@ def singularity(origin: Origin) -> str:
     return f"`{name}` got a value at which its gradient is infinite or undefined."
 
 
+def _got_negative_values(blame: Blame) -> bool:
+    needs_positive = blame.origin.op in ("log", "log2", "log10", "sqrt", "rsqrt", "pow")
+    return needs_positive and blame.kind == "singular" and blame.lowest < _NOT_BY_ROUNDING
+
+
 def for_divergence(facts: Facts, blame: Blame | None) -> str:
     traits = facts.fault.traits
     if not facts.history.growth and traits.largest > 1e6:
         return f"The input reaches {traits.largest:.3g}. {data_advice.for_unscaled_input(traits.batch)}."
     if not facts.history.growth and blame and "exp" in blame.origin.op.lower():
         return _EXP
+    if not (facts.history.growth or facts.fault.trains):
+        return "Check the weights with `nanguard checkpoint`, and that the input is scaled as it was in training."
     name = ", the trainer's initial_lr," if traits.batch.is_from_nnunet else ""
     return f"Lower the learning rate{name} to a tenth, and again if that is not enough. A warm-up can help too."
 
@@ -118,15 +141,21 @@ def in_float32(what: str) -> str:
     return f"Run {what} in float32: {_IN_FLOAT32.format('inputs')}."
 
 
-def for_precision(facts: Facts, blame: Blame | None) -> str:
+def for_precision(facts: Facts, blame: Blame | None, networks: Sequence[nn.Module], has_autocast: bool) -> str:
     traits, origin = facts.fault.traits, blame.origin if blame else None
-    if origin is None or is_in_loss(origin, facts.result.start.parts.networks):
-        # The next line of the loss would overflow in its turn, or turn the loss into a constant without a sign.
-        text = LOSS_IN_FLOAT32
-        if origin is None:
-            text = "Use bfloat16, or switch autocast off for one part of the step after another to find the place."
+    module = _module_of(origin, networks) if origin else None
+    place = f"module '{origin.module}'" if origin and origin.module and module else "this line"
+    if traits.largest <= 1e3 and (not has_autocast or (module and _holds_half(module))):
+        return (
+            f"The values in {place if origin else 'this step'} are half precision by hand, as through .half() or a "
+            "dtype argument. Keep those weights, buffers and inputs in float32."
+        )
+    if origin is None:
+        text = "Use bfloat16, or switch autocast off for one part of the step after another to find the place."
+    elif facts.fault.trains and is_in_loss(origin, networks):
+        text = LOSS_IN_FLOAT32  # Its next line would overflow in its turn, or make the loss constant without a sign.
     else:
-        text = in_float32(f"module '{origin.module}'" if origin.module else "this part of the network")
+        text = in_float32("this part of the network" if module and not origin.module else place)
     if traits.largest > 1e3:
         scale = data_advice.for_unscaled_input(traits.batch)
         return f"The input reaches {traits.largest:.3g}, and float16 ends at 65,504. {scale}, or use bfloat16."
@@ -137,13 +166,20 @@ def for_precision(facts: Facts, blame: Blame | None) -> str:
     return f"{text} An epsilon below 6e-8 is 0 in float16." if blame.kind == "singular" else text
 
 
+def _holds_half(module: nn.Module) -> bool:
+    return any(tensor.dtype in HALF for tensor in (*module.parameters(False), *module.buffers(False)))
+
+
+def _module_of(origin: Origin, networks: Sequence[nn.Module]) -> nn.Module | None:
+    networks = [network for network in networks if next(network.parameters(), None) is not None]
+    return next((one for network in networks for name, one in network.named_modules() if name == origin.module), None)
+
+
 def is_in_loss(origin: Origin, networks: Sequence[nn.Module]) -> bool:
     """Whether the operator ran outside the networks, or in a loss module that one of them holds."""
-    for network in (network for network in networks if next(network.parameters(), None) is not None):
-        for name, module in network.named_modules():
-            if name == origin.module:
-                return any(word in f"{name} {type(module).__name__}".lower() for word in ("loss", "criterion"))
-    return True
+    module = _module_of(origin, networks)
+    name = f"{origin.module} {type(module).__name__}".lower()
+    return module is None or "loss" in name or "criterion" in name
 
 
 def for_operator(blame: Blame) -> str:
@@ -151,6 +187,16 @@ def for_operator(blame: Blame) -> str:
 
 
 def for_unstable_op(facts: Facts, blame: Blame) -> str:
+    if blame.had_zeros:
+        return (
+            "Find what zeroed that module's input, such as a mask, a crop or a ReLU that never fires. Give the "
+            "operator an epsilon only if zeros are right there: otherwise it hides a wrong result."
+        )
+    if _got_negative_values(blame):
+        return (
+            "If these values are logits, apply softmax or sigmoid first. If not, find the line that made them "
+            "negative. Clamping them would give a finite loss and a wrong model."
+        )
     text = for_operator(blame)
     if facts.fault.traits.empty:
         text += " This batch has an empty target."

@@ -47,7 +47,10 @@ def _bad_tensors(facts: Facts, names: list[str]) -> Diagnosis:
     is_negative = fault.symptom(Kind.NEGATIVE_VARIANCE) and not (fault.bad_weights or fault.symptom(Kind.BUFFERS))
     what, which = "Negative" if is_negative else "Non-finite", some(names, 3)
     finding, fix = f"{what} before this step: {which}.", advice.FROM_OUTSIDE
-    if facts.history.is_first_step:
+    if facts.history.is_first_step and fault.began_finite and fault.trains:
+        finding = f"This step's forward pass made {which} non-finite: it was finite before, and no update was made."
+        fix = advice.WRITTEN_BY_THE_FORWARD_PASS
+    elif facts.history.is_first_step:
         finding, fix = f"{finding} It was so at the start of the run.", advice.AT_THE_START
     elif facts.result.start.parts.optimizers:  # An evaluator does not see what happens between its runs.
         finding = f"{what}: {which}. No update did that, so it came from a load or another write outside the optimizer."

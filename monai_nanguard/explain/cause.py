@@ -40,7 +40,7 @@ def unreplayed(facts: Facts, reason: str) -> Diagnosis:
 
 def by_replay(facts: Facts, replay: Replay) -> Diagnosis:
     """The causes that need experiments."""
-    experiments = Experiments(replay, facts.result.start.parts.networks, facts.fault.traits)
+    experiments = Experiments(replay, [*replay.again.networks, *facts.result.start.parts.networks], facts.fault.traits)
     finite = experiments.replay()
     if fields := _fields_that_reached_the_result(facts, experiments, finite):
         diagnosis = bad_data.non_finite_values(facts.fault, fields)
@@ -111,7 +111,8 @@ def _from_experiments(facts: Facts, replay: Replay, experiments: Experiments, fi
     in_float32 = experiments.in_float32() if in_half else False
     if in_float32:
         finding = f"The step fails again in {in_half}, and is finite in float32."
-        return Diagnosis("precision", finding, advice.for_precision(facts, blame), samples=samples)
+        fix = advice.for_precision(facts, blame, experiments.networks, bool(experiments.autocast))
+        return Diagnosis("precision", finding, fix, samples=samples)
     if (found := bad_data.outliers(facts.fault)) and experiments.without_outliers(found):
         return bad_data.huge_values(batch, found)
     if _was_out_of_sight(replay, blame):
@@ -136,7 +137,7 @@ def _from_blame(facts: Facts, blame: Blame, precision_ruled_out: bool) -> Diagno
             return Diagnosis("unstable_op", f"{finding} The run had been calm.", advice.for_overflow(blame))
         return Diagnosis("divergence", finding, advice.for_divergence(facts, blame))
     findings = {
-        "singular": advice.singularity(blame.origin) if precision_ruled_out else None,
+        "singular": advice.singularity(blame) if precision_ruled_out else None,
         "unmasked": f"{op} found nothing finite to work with beside a constant Inf, such as a mask's.",
         "refused": f"`{op}` got finite values that it cannot work with.",
     }
@@ -152,7 +153,7 @@ def _from_blame(facts: Facts, blame: Blame, precision_ruled_out: bool) -> Diagno
 
 def _rows_at_fault(blame: Blame | None, size: int) -> Sequence[int]:
     """The samples at which the blame failed, if its result has one row for each and others were fine."""
-    if blame is None:
+    if blame is None or blame.kind in ("given", "uninitialized"):  # The program brought those values, and no sample.
         return ()
     if size == 1:
         return (0,)

@@ -33,7 +33,7 @@ class Experiments:
     """
 
     def __init__(self, replay: Replay, networks: Sequence[nn.Module], traits: Traits) -> None:
-        self._replay, self._networks, self._traits = replay, networks, traits
+        self._replay, self.networks, self._traits = replay, networks, traits
         self.results: dict[str, str] = {}
         self.blame: Blame | None = None
         self.half_dtypes: set[torch.dtype] = set()
@@ -41,7 +41,7 @@ class Experiments:
         self.flat_batch_norm = False
 
     def replay(self) -> bool | None:
-        provenance = Provenance(self._networks, [field.tensor for field in self._traits.non_finite])
+        provenance = Provenance(self.networks, [field.tensor for field in self._traits.non_finite])
         bad = self._run("replay", self._traits.batch.nest, noting_autocast(self.autocast), provenance)
         self.half_dtypes, self.flat_batch_norm = provenance.half_dtypes, provenance.flat_batch_norm
         self.blame = provenance.blame_of(bad or ()) or (provenance.refusal if bad else None)
@@ -83,9 +83,9 @@ class Experiments:
         return None if bad is None else not bad
 
     def in_float32(self) -> bool | None:
-        on_device = any(not weight.is_cpu for network in self._networks for weight in network.parameters())
+        on_device = any(not weight.is_cpu for network in self.networks for weight in network.parameters())
         with torch.autograd.graph.save_on_cpu() if on_device else nullcontext():  # Activations are twice their size.
-            bad = self._run("float32", widened(self._traits.batch.nest), in_float32(self._networks), Sandbox())
+            bad = self._run("float32", widened(self._traits.batch.nest), in_float32(self.networks), Sandbox())
         return None if bad is None else not bad
 
     def _run(self, name: str, batch: Any, setting: AbstractContextManager[Any], mode: Sandbox) -> list[Any] | None:

@@ -11,7 +11,7 @@ from types import FrameType
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from monai_nanguard import torch_compat
 
@@ -40,6 +40,13 @@ class Places:
     def current(self) -> Place:
         """The innermost module of a network (else the class of the outermost other module), and `file:line`."""
         return self.of(traceback.walk_stack(sys._getframe(1)))
+
+    def input_of_module(self) -> Tensor | None:
+        """The first argument of the innermost running module, if that module is a part of a network."""
+        for frame, _ in traceback.walk_stack(sys._getframe(1)):
+            if frame.f_code is _MODULE_CALL and self._names.get(id(frame.f_locals["self"])):
+                return next((arg for arg in frame.f_locals["args"][:1] if isinstance(arg, Tensor)), None)
+        return None
 
     def of(self, frames: Iterable[tuple[FrameType, int]]) -> Place:
         """The same for frames and their lines, the innermost first."""

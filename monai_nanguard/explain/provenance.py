@@ -50,6 +50,8 @@ class Blame:
         memory: For `"batch"`, the memory of the batch's tensor.
         given_count: How many non-finite values it was handed, if no operator of the replay made them.
         is_compiled: Whether it lies in code that runs compiled outside a replay.
+        lowest: The lowest finite value of its first input.
+        had_zeros: Whether its module got only zeros, for the samples at which it failed.
     """
 
     kind: str
@@ -62,6 +64,8 @@ class Blame:
     forward_order: int = 0
     given_count: int = 0
     is_compiled: bool = False
+    lowest: float = 0.0
+    had_zeros: bool = False
 
 
 @dataclass(frozen=True)
@@ -235,7 +239,11 @@ class Provenance(Sandbox):
         largest = max(map(_largest, inputs), default=0.0)
         root = name == "pow" and not (isinstance(args[1], int | float) and args[1] >= 1) and isinstance(args[0], Tensor)
         singular = largest < _LARGE and (nan or name in _POLES or root)
-        return replace(blame, kind="singular" if singular else "overflow", largest=largest)
+        if not singular:
+            return replace(blame, kind="overflow", largest=largest)
+        lowest = (finite_range(bare(inputs[0], stored_only=True)) or (0.0,))[0] if inputs else 0.0
+        had_zeros = blame.origin.phase == "forward" and _is_zero_at(self._places.input_of_module(), blame.rows)
+        return replace(blame, kind="singular", largest=largest, lowest=lowest, had_zeros=had_zeros)
 
     def _blame_here(self, kind: str, name: str, output: Tensor) -> Blame:
         node = torch_compat.running_node()
@@ -247,6 +255,13 @@ class Provenance(Sandbox):
 
     def _here(self) -> tuple[Place, int, bool]:
         return self._places.current(), self._count, torch_compat.is_in_compiled_code(sys._getframe())
+
+
+def _is_zero_at(tensor: Tensor | None, bad_rows: tuple[int, tuple[int, ...]]) -> bool:
+    if tensor is None or tensor.layout != torch.strided or not (tensor.ndim and tensor.numel()):
+        return False
+    values, (length, rows) = bare(tensor), bad_rows
+    return not (values[list(rows)] if rows and length == len(values) and values.ndim > 1 else values).any()
 
 
 def _has_unwritten(tensor: Tensor) -> bool:

@@ -39,11 +39,13 @@ class ReplayableStep:
         run: Does the step on a given batch, with the framework's handlers muted, and returns what to check.
         peek: Returns the outputs that exist so far, where a framework shows them before the step ends.
         is_whole: False if `run` leaves out a part of the step, so that a finite replay proves nothing.
+        networks: Frozen networks that `run` calls, and that the step did not know of.
     """
 
     run: Callable[[Any], Any]
     peek: Callable[[], Any] = lambda: None
     is_whole: bool = True
+    networks: tuple[nn.Module, ...] = ()
 
 
 class NoReplay(Enum):

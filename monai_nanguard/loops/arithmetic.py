@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,8 @@ from monai_nanguard.loops.models import Model
 from monai_nanguard.loops.recording import Recording
 
 _STEPS_TRACED = 5000
+_VIEWS = ("T", "mT", "H", "mH", "real", "imag")
+_DRAWS = re.compile(r"rand|dropout|normal_?$|uniform|bernoulli|multinomial|poisson|gumbel|exponential")
 
 
 class Arithmetic:
@@ -54,9 +57,11 @@ class _RecordingMode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         recording = None if torch.compiler.is_compiling() else self._recording()
-        if recording is None or name in ("__get__", "__set__", "backward", "grad") or name.startswith("_foreach"):
+        if recording is None or name in ("__set__", "backward", "grad") or name.startswith("_foreach"):
             return func(*args, **kwargs)
-        call = recording.note_call(func, args, kwargs, draws="rand" in name or "dropout" in name)
+        if name == "__get__" and getattr(func.__self__, "__name__", "") not in _VIEWS:
+            return func(*args, **kwargs)
+        call = recording.note_call(func, args, kwargs, draws=bool(_DRAWS.search(name)))
         result = func(*args, **kwargs)
         recording.note_result(call, result)
         recording.forget_if_useless(call)

@@ -139,8 +139,10 @@ class LoopListener:
         finder = self.finder
         if network := finder.networks.of(module):
             finder.calls_network(module, network, args)
-        is_wanted = finder.guard.options.explain and finder.step is not None
-        noted = finder.recording.note_call(module, args, kwargs) if is_wanted else None
+        recording, noted = finder.recording, None
+        if finder.guard.options.explain and (finder.step or (network and finder.may_feed_step(network))):
+            recording.frozen += [module] * (finder.step is None)
+            noted = recording.note_call(module, args, kwargs)
         if network and finder.guard.options.policy == "rollback" and torch_compat.under_float16():
             self._retried, self._noted = self._retries.targets(module), noted
         return noted

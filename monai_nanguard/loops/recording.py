@@ -20,7 +20,7 @@ from monai_nanguard.explain.replay import NoReplay, ReplayableStep
 from monai_nanguard.state.step_start import RandomState
 from monai_nanguard.step.step import length_of
 from monai_nanguard.tensors.memory import bare
-from monai_nanguard.tensors.nests import Path, leaves, map_leaves, shallow_copy
+from monai_nanguard.tensors.nests import Path, batch_versions, leaves, map_leaves, shallow_copy
 from monai_nanguard.tensors.values import all_finite
 from monai_nanguard.torch_compat import open_autocasts
 
@@ -56,11 +56,16 @@ class _RecordedCall:
 
 
 class Recording:
-    """The calls of one step. It keeps their arguments, and none of their results."""
+    """The calls of one step. It keeps their arguments, and none of their results.
+
+    Attributes:
+        frozen: The frozen networks that were called before the step began, as an encoder of the batch is.
+    """
 
     def __init__(self) -> None:
         self._calls: list[_RecordedCall] = []
-        self._made: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+        self._made: dict[int, tuple[weakref.ref[Tensor], int, bool]] = {}
+        self.frozen: list[nn.Module] = []
         self._count = 0
         self._roots: list[int | None] = []
         self.module_calls = 0
@@ -101,7 +106,7 @@ class Recording:
             if call and isinstance(leaf, Tensor):
                 self._count += 1
                 call.results[path] = self._count
-                self._made[id(leaf)] = weakref.ref(leaf), self._count
+                self._made[id(leaf)] = weakref.ref(leaf), self._count, leaf.requires_grad
 
     def forget_if_useless(self, call: _RecordedCall | None) -> None:
         """Drop a function's call that made no tensor and changed none."""
@@ -112,8 +117,9 @@ class Recording:
         self._roots += [self._number_of(leaf) for _, leaf in leaves(loss) if isinstance(leaf, Tensor)]
 
     def _number_of(self, tensor: Tensor) -> int | None:
-        reference, number = self._made.get(id(tensor), (lambda: None, None))
-        return number if reference() is tensor else None
+        """A custom `Function` shows only its forward calls, and then gives their result a gradient of its own."""
+        reference, number, had_gradient = self._made.get(id(tensor), (lambda: None, None, False))
+        return number if reference() is tensor and tensor.requires_grad == had_gradient else None
 
     def inputs(self) -> list[Tensor]:
         """The tensors that the loop gave to the calls, as far as they do not come from a network."""
@@ -129,21 +135,28 @@ class Recording:
         """Return a replay of the recorded calls, or `NoReplay`. A replay may replace the tensors of `batch`."""
         if not self._calls:
             return NoReplay.NOT_RECORDED
-        has_gaps = any(given.is_derived for call in self._calls for given in call.given.values())
-        is_whole = bool(self._roots) and None not in self._roots and not has_gaps and not self.is_full
-        givens, fields = (given for call in self._calls for given in call.given.values()), list(leaves(batch))
+        givens, fields = [given for call in self._calls for given in call.given.values()], list(leaves(batch))
         places = {id(given): [] if given.is_derived else _places_of(given.tensor, fields) for given in givens}
-        return ReplayableStep(lambda batch: self._run(dict(leaves(batch)), places), is_whole=is_whole)
+        # What the loop derived from a bad output would stay bad in every experiment. A frozen network's has no graph.
+        after_frozen = [given for call in self._calls[len(self.frozen) :] for given in call.given.values()]
+        derived = [one for one in givens if one.is_derived] + [
+            one for one in after_frozen if self.frozen and not places[id(one)]
+        ]
+        stale = {id(given) for given in derived if not all_finite(given.tensor)}
+        has_gaps = stale or any(given.is_derived for given in givens)
+        is_whole = bool(self._roots) and None not in self._roots and not has_gaps and not self.is_full
+        return ReplayableStep(
+            lambda batch: self._run(dict(leaves(batch)), places, stale), is_whole=is_whole, networks=tuple(self.frozen)
+        )
 
-    def _run(self, batch: dict[Path, Any], places: dict[int, list[Path]]) -> Any:
+    def _run(self, batch: dict[Path, Any], places: dict[int, list[Path]], stale: set[int]) -> Any:
         made: dict[int, Tensor] = {}
         unused: set[int] = set()
         outputs: list[Tensor] = []
+        cut_off: list[Tensor] = []  # No gradient gets from these to the weights.
         for call in self._calls:
             numbers = {int(leaf) for _, leaf in leaves(call.arguments) if isinstance(leaf, _Made)}
-            # What the loop derived from a bad output would stay bad in every experiment.
-            is_stale = any(given.is_derived and not all_finite(given.tensor) for given in call.given.values())
-            if is_stale or not numbers <= made.keys():
+            if not (stale.isdisjoint(map(id, call.given.values())) and numbers <= made.keys()):
                 continue
 
             def change(path: Path, leaf: Any, call: _RecordedCall = call) -> Any:
@@ -153,7 +166,10 @@ class Recording:
                 parts = [torch.as_tensor(batch[place]) for place in places[id(given)]] or [leaf]
                 tensor = parts[0] if parts[0].ndim == given.tensor.ndim else torch.stack(parts)
                 tensor = tensor.to(given.tensor.device, given.tensor.dtype)
-                return tensor.detach().requires_grad_().clone() if given.needs_gradient else tensor
+                if not given.needs_gradient:
+                    return tensor
+                cut_off.append(tensor.detach().requires_grad_())
+                return cut_off[-1].clone()
 
             result = dict(leaves(_repeat(call, change)))
             new = {number: result[path] for path, number in call.results.items() if path in result}
@@ -165,7 +181,9 @@ class Recording:
         ends = [end for end in ends if end.requires_grad and end.numel()]
         if ends and self._roots and all(map(all_finite, ends)):
             torch.autograd.backward(ends, [torch.full_like(end, 1 / end.numel()) for end in ends])
-        return ends if ends and roots and len(roots) == len(self._roots) else [*outputs, *ends]
+        is_loss = ends and roots and len(roots) == len(self._roots)
+        gradients = [tensor.grad for tensor in cut_off if tensor.grad is not None] if is_loss else []
+        return [*ends, *gradients] if is_loss else [*outputs, *ends]
 
 
 def _places_of(tensor: Tensor, fields: list[tuple[Path, Any]]) -> list[Path]:
@@ -230,6 +248,7 @@ class Batches:
     def __init__(self) -> None:
         self._recent: list[tuple[int | None, Any]] = []
         self._fresh = self.count = 0
+        self._versions: list[int] = []
         self._loader: Callable[[], Any] = lambda: None
         self.current: Any = None
         self.source: int | None = None
@@ -241,7 +260,7 @@ class Batches:
             self._recent.clear()  # The loop may have dropped it to make room on the device.
 
     def add(self, batch: Any) -> None:
-        self.current = shallow_copy(batch)
+        self.current, self._versions = shallow_copy(batch), batch_versions(batch)
         self._fresh += 1
         # Keep the batches since the last step, one for each loader, and at least the previous batch.
         earlier = dict(self._recent[-max(min(self._fresh - 1, _MOST_LOADERS), 1) :])
@@ -256,7 +275,7 @@ class Batches:
         self._fresh = 0
 
     def behind(self, inputs: Sequence[Tensor]) -> Any:
-        """Return the batch from which a bad step's `inputs` came, or the inputs themselves if no batch is found."""
+        """Return the batch from which a bad step's `inputs` came, or `None` if none is found."""
         newest_first = [batch for _, batch in reversed(self._recent)]
         fresh = newest_first[: self._fresh] if self.current is not None else []
         used = [
@@ -268,6 +287,8 @@ class Batches:
         for batch in (*used, *(fresh if len(fresh) > 1 and not all(map(all_finite, inputs)) or not used else ())):
             if measure(batch).non_finite:
                 return batch
-        if used or fresh:
-            return (used or fresh)[0]
-        return inputs[0] if len(inputs) == 1 else tuple(inputs)
+        return next(iter(used or fresh), None)
+
+    def was_changed(self, batch: Any) -> bool:
+        """Whether this is the latest batch, and the loop has written to its tensors since it was fetched."""
+        return batch is not None and batch is self.current and batch_versions(batch) != self._versions

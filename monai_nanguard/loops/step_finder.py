@@ -163,6 +163,7 @@ class OpenStep:
 
 
 _MOST_PARTNERS = 8  # More optimizers than this on one batch are separate models, and no GAN.
+_MOST_FROZEN_CALLS = 4
 
 
 class StepFinder:
@@ -227,6 +228,11 @@ class StepFinder:
         step.add_network(root)
         step.calls_trained |= is_trained
         step.is_training |= is_trained and is_training
+
+    def may_feed_step(self, network: Network) -> bool:
+        """Whether a call that begins no step is worth recording, as a frozen encoder's call on the batch is."""
+        is_first = self.recording.module_calls == len(self.recording.frozen) < _MOST_FROZEN_CALLS
+        return is_first and not network.is_trained and self.batches.current is not None
 
     def _is_temporary(self, value: nn.Module | Optimizer) -> bool:
         """Whether a module or optimizer was made in this iteration of the loop."""
@@ -442,7 +448,11 @@ class StepFinder:
             inputs = recording.inputs()
             self._bad_inputs = list(map(weakref.ref, inputs))
             if (self.is_unedited or self.batches.current is None) and not step.deferred_recording:
-                watch.blame_batch(self.batches.behind(inputs))
+                batch = self.batches.behind(inputs)
+                own = inputs[0] if len(inputs) == 1 else tuple(inputs)
+                watch.blame_batch(own if batch is None else batch, batch is None, self.batches.was_changed(batch))
+            elif self.batches.was_changed(watch.result.batch):
+                watch.blame_batch(watch.result.batch, is_from_loop=False, was_changed=True)
             again = recording.again(watch.result.batch)
             if isinstance(again, ReplayableStep) and watch.raised:  # The lines that raised may be the loop's own.
                 again = replace(again, is_whole=False)

@@ -47,6 +47,7 @@ class TrainingState:
         weights: The part of `all_weights` that must stay finite, and is checked after every step.
         frozen: The parameters of the frozen networks.
         bad_at_start: The names of frozen weights that held NaN at the start.
+        finite_at_start: The ids of the trained weights that were finite then.
     """
 
     def __init__(self, options: Options, found: DiscoveredObjects, is_training: bool) -> None:
@@ -67,6 +68,7 @@ class TrainingState:
         self._slot_names: list[str] = []
         self._index()
         self._inspect_new_parts(0)
+        self.finite_at_start = set(map(id, self.weights)) - set(map(id, non_finite(self.weights)))
 
     def refresh(self) -> None:
         """Catch up with lazy modules and new parameter groups."""

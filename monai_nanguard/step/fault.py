@@ -46,8 +46,10 @@ class Fault:
         bad_moments: The names of the non-finite tensors in the optimizers' state.
         has_nan_rate: Whether a learning rate is NaN.
         bad_at_start: The names of frozen weights that held NaN when the run began.
+        began_finite: Whether all the bad weights were finite when the run began.
         ruinous_update: The update that made the weights non-finite, if one did.
         changed_batch: Whether the step wrote to its batch, which is then no longer as it was loaded.
+        is_from_loop: Whether the batch is what a plain loop gave to its networks, since no loader's batch is known.
         reports_overflow: Whether only the output is bad, after a routine overflow of the scaler under a finite loss.
         passed_over: Whether the program left out the update by itself.
         repeats_batch: Whether the step before was bad too, and worked on the same batch of the loader.
@@ -66,13 +68,20 @@ class Fault:
     bad_moments: tuple[str, ...] = ()
     has_nan_rate: bool = False
     bad_at_start: tuple[str, ...] = ()
+    began_finite: bool = False
     ruinous_update: RuinousUpdate | None = None
     changed_batch: bool = False
+    is_from_loop: bool = False
     reports_overflow: bool = False
     passed_over: bool = False
     repeats_batch: bool = False
     learning_rates: tuple[float, ...] = ()
     loss_scale: float | None = None
+
+    @property
+    def trains(self) -> bool:
+        """Whether the step has an optimizer, so that advice may speak of a loss and of a learning rate."""
+        return bool(self.learning_rates)
 
     @property
     def bad_state(self) -> tuple[str, ...]:

@@ -193,12 +193,15 @@ class Step:
         """Hook an optimizer that has joined the model since the step began."""
         self._hooks.meet(optimizer)
 
-    def blame_batch(self, batch: Any) -> None:
+    def blame_batch(self, batch: Any, is_from_loop: bool, was_changed: bool) -> None:
         """Put `batch` into a bad step's result, for a loop whose batch is known only after the step."""
-        if self.result.fault and batch is not self.result.batch:
-            traits = self.context.batches.measure(batch)
-            fault = replace(self.result.fault, traits=traits, bad_fields=self.context.batches.bad_fields(traits))
-            self.result = replace(self.result, batch=batch, traits=traits, fault=fault)
+        if fault := self.result.fault:
+            fault = replace(fault, is_from_loop=is_from_loop, changed_batch=fault.changed_batch or was_changed)
+            if batch is not self.result.batch:
+                traits = self.context.batches.measure(batch)
+                fault = replace(fault, traits=traits, bad_fields=self.context.batches.bad_fields(traits))
+                self.result = replace(self.result, batch=batch, traits=traits)
+            self.result = replace(self.result, fault=fault)
 
     def _note_kernel(self, name: str) -> None:
         if (symptom := Symptom(Kind.KERNEL, detail=name)) not in self.symptoms:
