@@ -39,6 +39,11 @@ def sources_of(dataset: Any, index: int, depth: int = 0) -> list[tuple[Any, int]
     return [(dataset, index), *(source for one in inner for source in sources_of(*one, depth + 1))]
 
 
+def has_compose(dataset: Any, index: int) -> bool:
+    """Whether a `Compose` makes the sample."""
+    return any(is_a(getattr(one, "transform", None), "Compose") for one, _ in sources_of(dataset, index))
+
+
 def is_in_listed_order(dataset: Any, index: int) -> bool:
     """Whether the sample is made from the entry of its index, as far as the code of the user's datasets shows."""
     methods = (getattr(type(source), name, None) for source, _ in sources_of(dataset, index) for name in _LOADS)

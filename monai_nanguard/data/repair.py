@@ -144,7 +144,7 @@ class BatchRepair:
         """Where most samples hold NaN, none is replaced: the model would learn from a small, odd part of the data."""
         other = self._mender.substitute_for(loaded.index, rules)
         if loaded.field and self._mender.is_mostly_non_finite:
-            self._reporter.note_mostly_non_finite(self._source, loaded.index, loaded.field)
+            self._reporter.mostly_non_finite = loaded.field.key, loaded.field.role
         if loaded.error and not (other := other or self._mender.substitute_for(loaded.index, None)):
             raise self._mender.first_error or loaded.error
         return other or loaded

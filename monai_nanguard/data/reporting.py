@@ -33,14 +33,14 @@ class FileReporter:
     Attributes:
         waiting: Files of a loader that is taken for a validation, and may yet turn out to be trained on.
         since_step: The substitutes in validations since the last training step, each with its loader.
-        mostly_non_finite: If most samples hold NaN: the part's key and role, and whether a Compose loads it.
+        mostly_non_finite: If most samples hold NaN: the part's key and role.
     """
 
     def __init__(self, log: FileLog, rank: Callable[[], int]) -> None:
         self._log, self._rank = log, rank
         self.waiting: list[tuple[AffectedFile, LoaderHistory]] = []
         self.since_step: list[tuple[AffectedFile, LoaderHistory, int]] = []
-        self.mostly_non_finite: tuple[str, str, bool] | None = None
+        self.mostly_non_finite: tuple[str, str] | None = None
         self._said: set[str] = set()
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -116,10 +116,6 @@ class FileReporter:
             self._said.add(kind)
             line = printable(str(first).strip().rpartition("\n")[2])
             logger.warning(f"A batch failed to load, and loaded at the second try: {kind}: {line}")
-
-    def note_mostly_non_finite(self, source: Pass, index: int, field: Field) -> None:
-        transforms = (getattr(one, "transform", None) for one, _ in sources_of(source.dataset, index))
-        self.mostly_non_finite = field.key, field.role, any(is_a(one, "Compose") for one in transforms)
 
     def examine_blanks(self, source: Pass, delivery: Delivery, batch: Batch, use: str, blank_spoils: bool) -> bool:
         """List the blank inputs that are no ordinary crops. Returns whether one of them is damaged."""

@@ -21,6 +21,7 @@ from monai_nanguard.evaluation.predictions import CheckPlan, EndStep, Prediction
 from monai_nanguard.explain.explainer import Explainer, RankReport, RunFacts
 from monai_nanguard.explain.precision import in_float32
 from monai_nanguard.explain.replay import NoReplay, ReplayableStep, if_allowed
+from monai_nanguard.guard import damaged_samples
 from monai_nanguard.guard.base import GuardState
 from monai_nanguard.incidents.recorder import now
 from monai_nanguard.incidents.records import AffectedFile, Incident, Sample
@@ -266,7 +267,10 @@ class EvaluationRun:
         samples = tuple(self._sample(positions[sample.index], sample.name) for sample in known)
         source = self._whole[1].source() if self._whole[1] else None
         evidence = {**report.incident.evidence, **({"dataset": source.identity} if source else {})}
-        return replace(report, incident=replace(report.incident, samples=samples, evidence=evidence))
+        incident, fault = replace(report.incident, samples=samples, evidence=evidence), attempt.result.fault
+        if fault and fault.bad_fields and incident.cause == "bad_input" and not fault.changed_batch:
+            incident = damaged_samples.with_advice(self._guard, incident, fault, self._whole[1])
+        return replace(report, incident=incident)
 
     def _sample(self, position: int, name: str | None) -> Sample:
         batch, delivery, rows = self._whole

@@ -32,7 +32,6 @@ def non_finite_values(fault: Fault, fields: Sequence[Field]) -> Diagnosis:
     batch = fault.traits.batch
     samples: dict[int, Sample] = {}
     counts: dict[str, list[int]] = {}
-    worst: dict[str, data_advice.Damage] = {}
     for bad in fields:
         names = batch.names(bad)
         total = counts.setdefault(bad.key, [0, 0, 0])
@@ -40,18 +39,17 @@ def non_finite_values(fault: Fault, fields: Sequence[Field]) -> Diagnosis:
             nan, inf = count_non_finite(values)
             if nan or inf:
                 total[:] = total[0] + nan, total[1] + inf, total[2] + values.numel()
-                damage = data_advice.Damage(bad, index, nan + inf, values.numel())
-                worst[bad.key] = max(worst.get(bad.key, damage), damage, key=lambda one: one.bad / one.size)
                 if index < batch.size:
                     samples.setdefault(index, Sample(index, names[index]))
     parts = []
     for key, (nan, inf, size) in counts.items():
         kinds = " and ".join(f"{count:,} {kind}" for count, kind in ((nan, "NaN"), (inf, "Inf")) if count)
         parts.append(f"{kinds} among {size:,} values of '{key}'")
-    finding, fix = f"The batch holds {some(parts, 3)}.", data_advice.for_non_finite(batch, list(worst.values()))
+    finding = f"The batch holds {some(parts, 3)}."
+    fix = data_advice.for_non_finite(batch, fields, data_advice.DataSource(), fault.trains)
     if fault.changed_batch:
         finding += " The step changes its batch in place, so it may have made them itself."
-        fix = f"{data_advice.IN_PLACE} {fix}"
+        fix = data_advice.IN_PLACE
     return Diagnosis("bad_input", finding, fix, samples=tuple(samples[index] for index in sorted(samples)))
 
 

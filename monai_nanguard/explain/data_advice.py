@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 from monai_nanguard.batches.batch import Batch, Field
 from monai_nanguard.tensors.faults import is_mostly_lost
+from monai_nanguard.tensors.values import count_non_finite
 
 IN_PLACE = "Make the step work on a copy of the batch, so that its own operators can be told from the data."
+BY_THE_LOOP = "Look at what the script does to the batch before the network gets it, such as a scale factor."
 _MASK = (
     "mask them before the loss: `known = label.isfinite(); pred, label = pred.where(known, 0), label.where(known, 0)`"
 )
-_FIND = "`nanguard scan` lists the bad files. If they are clean, trace_transforms names the transform to fix."
 _NNUNET_SCAN = "Run `nanguard scan` on the dataset's folder in nnUNet_raw."
 _NNUNET_AGAIN = "Then run `nnUNetv2_plan_and_preprocess --clean` again: training reads only the preprocessed files."
 
@@ -27,57 +28,97 @@ class Damage:
     size: int
 
 
-def for_non_finite(batch: Batch, damages: Sequence[Damage]) -> str:
-    """What to do about the worst sample of each key that holds NaN or Inf."""
+@dataclass(frozen=True)
+class DataSource:
+    """What is known of the way from the files to a batch.
+
+    Attributes:
+        has_compose: False if the dataset is known to load its files without a `Compose`.
+        fill_option: How the user of this entry point sets the option `fill`, if it has one.
+        bad_share: The largest share of NaN and Inf among the voxels of the samples' files, if those could be read.
+    """
+
+    has_compose: bool = True
+    fill_option: str = ""
+    bad_share: float | None = None
+
+    def how_to_fill(self, keys: Sequence[str]) -> str:
+        if not self.has_compose:
+            return "call `np.nan_to_num(image)` where the dataset reads a file"
+        if self.fill_option:
+            return f"use {self.fill_option}"
+        transform = f"FillNonFinited(keys={list(keys)}) right after LoadImaged"
+        return f"put {transform if keys else 'FillNonFinite() right after loading'}"
+
+
+def worst_damages(fields: Sequence[Field]) -> list[Damage]:
+    """For each key, the sample with the largest share of NaN and Inf."""
+    worst: dict[str, Damage] = {}
+    for field in fields:
+        for index, values in enumerate(field.tensor, field.first):
+            if bad := sum(count_non_finite(values)):
+                damage = Damage(field, index, bad, values.numel())
+                worst[field.key] = max(worst.get(field.key, damage), damage, key=lambda one: one.bad / one.size)
+    return list(worst.values())
+
+
+def for_non_finite(batch: Batch, fields: Sequence[Field], source: DataSource, trains: bool) -> str:
+    """What to do about the NaN or Inf in these fields: one instruction for the images, and one for each target."""
     if batch.is_from_nnunet:
-        return _for_nnunet(damages)
-    fixes, images, is_traced = [], [], True
-    for damage in damages:
+        return _for_nnunet(fields)
+    fixes, images = [], []
+    for damage in worst_damages(fields):
         if traced := batch.traced_fix(damage.field, damage.index):
             fixes.append(traced)
-            continue
-        is_traced = False
-        if damage.field.role == "target":
-            fixes.append(_for_target(damage))
+        elif damage.field.role == "target":
+            fixes.append(_for_target(damage, trains))
         else:
             images.append(damage)
     if images:
-        fixes.insert(0, _for_images(batch, images))
-    return " ".join(dict.fromkeys(fixes if is_traced else [*fixes, _FIND]))
+        fixes.insert(0, _for_images(batch, images, source, trains))
+    return " ".join(dict.fromkeys(fixes))
 
 
-def for_mostly_non_finite(key: str, role: str, has_compose: bool, fill_option: str) -> str:
+def for_mostly_non_finite(key: str, role: str, source: DataSource) -> str:
     """What to do if most samples of the dataset hold NaN or Inf in this part."""
     text = f"Most samples hold NaN or Inf in '{key}', so these values belong to the data."
     if role == "target":
         return f"{text} Do not fill a target, but {_MASK}."
-    if not has_compose:
-        return f"{text} Fill them where the dataset reads a file, before any scaling: `np.nan_to_num(image)`."
-    fill = f"use {fill_option}" if fill_option else "put FillNonFinited right after LoadImaged"
-    return f"{text} Fill them as they are loaded: {fill}. They become 0, unless you choose another `replacement`."
+    keys = [key] * key.isidentifier()
+    return f"{text} Fill them before any scaling: {source.how_to_fill(keys)}. They become 0 by default."
 
 
-def _for_target(damage: Damage) -> str:
-    text = f"Do not fill '{damage.field.key}': the network would learn the filled value."
+def _for_target(damage: Damage, trains: bool) -> str:
+    text = f"Do not fill '{damage.field.key}': " + (
+        "the network would learn the filled value." if trains else "the score would count the filled value."
+    )
     if damage.size > 1 and is_mostly_lost(damage.bad, damage.size, "target"):
         return f"{text} This sample has no finite value in it, so fix what made it, or drop the case."
-    return f"{text} If these values mean 'missing', {_MASK}."
+    return f"{text} If these values mean 'missing', {_MASK if trains else _MASK.replace('the loss', 'the metric')}."
 
 
-def _for_images(batch: Batch, damages: Sequence[Damage]) -> str:
+def _for_images(batch: Batch, damages: Sequence[Damage], source: DataSource, trains: bool) -> str:
+    if source.bad_share == 0:
+        if source.has_compose:
+            return "The file is sound, so a transform made these values. trace_transforms names that transform."
+        return "The file is sound, so the dataset's code made these values. Look for a division by a spread of 0."
+    if source.bad_share is None and any(is_mostly_lost(damage.bad, damage.size, "image") for damage in damages):
+        return (
+            "Intensity scaling turns one NaN into a whole volume of them, so look at the file itself: `nanguard scan` "
+            "says what to do with it."
+        )
+    if source.bad_share and source.bad_share >= 0.5:
+        return "Most voxels of the file are not finite. Export the case again, or drop it from the list."
     keys = sorted({key for damage in damages if (key := batch.dictionary_key(damage.field))})
-    fill = f"FillNonFinited(keys={keys}) right after LoadImaged" if keys else "FillNonFinite() right after loading"
-    text = f"If a file has a few such voxels, put {fill}: intensity scaling turns one NaN into a whole volume of them."
-    if any(is_mostly_lost(damage.bad, damage.size, "image") for damage in damages):
-        text = f"Too few values are finite to fill this sample. {text} Drop a file that is mostly NaN."
+    text = f"Fill these voxels before any scaling, which would spread them: {source.how_to_fill(keys)}."
     unsure = [damage.field.key for damage in damages if not batch.is_surely_input(damage.field)]
-    if unsure:
+    if unsure and trains:
         text += f" If '{unsure[0]}' is a target or a weight and no image, do not fill its values, but {_MASK}."
     return text
 
 
-def _for_nnunet(damages: Sequence[Damage]) -> str:
-    if all(damage.field.role == "target" for damage in damages):
+def _for_nnunet(fields: Sequence[Field]) -> str:
+    if all(field.role == "target" for field in fields):
         fix = "Do not fill a label: give its missing voxels the `ignore` label of dataset.json, or remove the case."
     else:
         fix = (

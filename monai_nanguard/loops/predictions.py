@@ -12,18 +12,18 @@ from torch import Tensor
 
 from monai_nanguard.batches.traits import measure
 from monai_nanguard.data.loading import Delivery, delivery_of
-from monai_nanguard.explain.data_advice import Damage, for_non_finite
 from monai_nanguard.explain.environment import environment
 from monai_nanguard.guard import damaged_samples
 from monai_nanguard.guard.base import GuardState
 from monai_nanguard.incidents.recorder import now
 from monai_nanguard.incidents.records import INFERENCE, VALIDATION, AffectedFile, Incident, Sample, some
 from monai_nanguard.ranks.votes import own_rank, world_size
+from monai_nanguard.step.fault import Fault
 from monai_nanguard.tensors.fused import Numbers, Probe, peak_of
 from monai_nanguard.tensors.memory import bare, can_be_non_finite
 from monai_nanguard.tensors.nests import leaves
 from monai_nanguard.tensors.values import all_finite
-from monai_nanguard.torch_compat import open_autocasts
+from monai_nanguard.torch_compat import under_float16
 
 _MOST_WAITING = 256
 _MOST_OUTPUTS = 16
@@ -35,6 +35,7 @@ class _Output(NamedTuple):
     peak: Numbers
     batch: Any
     is_half: bool
+    is_from_loop: bool
 
 
 class Predictions:
@@ -58,14 +59,14 @@ class Predictions:
         """`batch` is the loader's, if there is one. Else the network's `args` on the host are used."""
         loaders, delivery, name = self._loaders, delivery_of(batch), type(network).__name__
         use = self._use(delivery, getattr(network, "training", False), is_frozen)
-        if batch is None:
+        if is_from_loop := batch is None:
             batch = tuple(arg if getattr(arg, "is_cpu", False) else _metadata_of(arg) for arg in args)
         if delivery and use == INFERENCE and (damage := delivery.lost or next(iter(delivery.replaced), None)):
             self.failed = self._of_damage(name, damage)
             return
         tensors = [leaf for _, leaf in leaves(output) if isinstance(leaf, Tensor) and can_be_non_finite(leaf)]
         peaks = (peak for one in tensors[:_MOST_OUTPUTS] if (peak := peak_of(one, is_strict=False)) is not None)
-        own = [_Output(name, self._probe.copy(peak), batch, bool(open_autocasts())) for peak in peaks]
+        own = [_Output(name, self._probe.copy(peak), batch, under_float16(), is_from_loop) for peak in peaks]
         self.waiting += own
         # Before any training, it is not yet known whether the program will train.
         if not (use == INFERENCE or (use == VALIDATION and delivery and (delivery.blank or not loaders.steps))):
@@ -129,15 +130,13 @@ class Predictions:
         rows = {i for field in fields for i, values in enumerate(field.tensor, field.first) if not all_finite(values)}
         cause, finding = "unknown", "No replay is made outside a training step."
         advice = "Check the weights with `nanguard checkpoint`."
-        if output.is_half:
-            advice = f"Wrap the inferer in GuardedInferer, which computes such a result again in float32. {advice}"
+        if output.is_half and self._guard.options.policy != "rollback":  # The default has tried float32.
+            advice = "Wrap the inferer in GuardedInferer, which computes such a result again in float32."
         if fields and (delivery := delivery_of(output.batch)):
             delivery.history.is_finite = False  # The next passes are searched again.
         if fields:
             cause, finding = "bad_input", f"The batch holds NaN or Inf in {some([repr(f.key) for f in fields], 3)}."
-            advice = "Repair or remove this file, and compute the score again. `nanguard scan` lists the bad files."
-            if traits.batch.is_from_nnunet:
-                advice = for_non_finite(traits.batch, [Damage(field, 0, 0, 0) for field in fields])
+            advice = ""
         elif traits.blank and (delivery := delivery_of(output.batch)) and delivery.blank:
             cause, finding, rows = "blank_input", "The input is blank.", set(traits.blank)
             advice = "Export this case again, or drop it from the list."
@@ -148,7 +147,10 @@ class Predictions:
             f"outside training, {output.network} returned NaN or Inf", cause, finding, samples, files, advice
         )
         incident = damaged_samples.with_files(incident, output.batch, fields)
-        return damaged_samples.with_advice_on_dataset(self._guard, incident) if fields else incident
+        if fields and output.is_from_loop and damaged_samples.has_sound_files(incident, fields):
+            return damaged_samples.as_made_by_loop(incident)
+        fault, delivery = Fault((), traits, tuple(fields)), delivery_of(output.batch)
+        return damaged_samples.with_advice(self._guard, incident, fault, delivery) if fields else incident
 
     def _of_damage(self, network: str, damage: AffectedFile) -> Incident:
         name = damage.name or f"case {damage.index}"
