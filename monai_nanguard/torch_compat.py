@@ -8,7 +8,7 @@ from __future__ import annotations
 import traceback
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, partial
 from importlib import import_module
@@ -270,6 +270,7 @@ def communication_states(wrapper: Any) -> list[Any]:
 # torch.compile
 
 _DYNAMO = "torch._dynamo.eval_frame"
+FUSED_NODE = "DifferentiableGraph"  # In the name of TorchScript's autograd node for many operators.
 
 
 def never_compiled(function: F) -> F:
@@ -283,6 +284,14 @@ def skip_frame_in_compile(function: F) -> F:
     strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
     frames.set_code_exec_strategy(function.__code__, strategy)
     return function
+
+
+def drop_fused_graphs(networks: Iterable[nn.Module]) -> None:
+    """Make scripted networks forget their optimized graphs, in which one autograd node stands for many operators."""
+    for module in (module for network in networks for module in network.modules()):
+        forward: Any = getattr(module, "forward", None)
+        if isinstance(forward, torch.ScriptMethod):
+            forward._debug_flush_compilation_cache()  # type: ignore[attr-defined]
 
 
 def is_in_compiled_code(frame: Any) -> bool:

@@ -87,6 +87,15 @@ def test_replays():
     assert torch.vmap(lambda x: x * torch_compat.is_being_traced())(ONES).all()
 
 
+def test_a_scripted_network_forgets_its_fused_graph():
+    network = torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Sigmoid()))
+    assert "DifferentiableGraph" in [network(ONES[None]).grad_fn.name() for _ in range(4)][-1]
+    torch_compat.drop_fused_graphs([network])
+    with torch.jit.optimized_execution(False):
+        assert network(ONES[None]).grad_fn.name() == "SigmoidBackward0"
+    assert torch_compat.class_name(network) == "Sequential"
+
+
 def test_ddp(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
@@ -102,6 +111,7 @@ def test_ddp(tmp_path, monkeypatch):
         assert torch_compat.collectives_so_far(wrapper.process_group) == count + 1
         assert (len(calls), torch_compat.communication_states(wrapper)) == (2, ["state"])
         assert torch_compat.default_store() is not None and not torch_compat.is_joining(wrapper)
+        del wrapper  # If it outlives the group, torch may wait for gloo's threads while it holds the GIL.
     finally:
         torch.distributed.destroy_process_group()
 

@@ -20,6 +20,7 @@ from monai_nanguard.cures.gradients import GradientCure
 from monai_nanguard.explain.precision import has_half_weights, in_float32, widened
 from monai_nanguard.explain.replay import ReplayableStep
 from monai_nanguard.patching import Undo, run_all, undoing
+from monai_nanguard.state.step_start import Parts
 from monai_nanguard.torch_compat import under_float16
 
 # These read an attribute of a tensor or write to it, so a float32 copy cannot stand in.
@@ -49,6 +50,11 @@ class AppliedCures:
         self.close()
         self.cures = list(cures)
         self._find_modules(networks)
+        if any(cure.uncompiled for cure in self.cures):  # A validation would fuse a scripted network again.
+            torch_compat.drop_fused_graphs(networks)
+            unfused = torch.jit.optimized_execution(False)
+            unfused.__enter__()
+            self._undo.append(lambda: unfused.__exit__(None, None, None))
         if any(cure.modules or cure.with_loss for cure in self.cures):
             # A checkpointed module is computed again on autograd's thread. A loop's recording must see the cured call.
             hooks.intercept(self._undo, nn.Module, "__call__", self._call, on_all_threads=True, innermost=True)
@@ -61,12 +67,12 @@ class AppliedCures:
                 if (name, torch_compat.class_name(module)) in wanted:
                     self._modules[id(module)] = module
 
-    def begin_step(self, undo: list[Undo], networks: Sequence[nn.Module], cures_any: bool = True) -> list[Tensor]:
+    def begin_step(self, undo: list[Undo], parts: Parts, cures_any: bool = True) -> list[Tensor]:
         """Apply the cures until `undo` is run. Returns the list that `GradientCure.zeroed` is."""
         cures, cures_any = self.cures, cures_any and self._cures_any_gradient
         if not (cures or cures_any):
             return []
-        self._find_modules(networks)
+        self._find_modules(parts.networks)
         if any(cure.uncompiled for cure in cures):
             stance = torch.compiler.set_stance("force_eager")
             undo.append(lambda: stance.__exit__(None, None, None))
@@ -74,17 +80,17 @@ class AppliedCures:
             outer, mode = self._loss, _LossInFloat32().__enter__()
             self._loss = mode
             undo += [lambda: setattr(self, "_loss", outer), lambda: torch_compat.remove_function_mode(mode)]
-        gradients = GradientCure({name for cure in cures for name in cure.operators}, cures_any)
+        gradients = GradientCure({name for cure in cures for name in cure.operators}, cures_any, parts.scalers)
         if cures_any or any(cure.operators for cure in cures):
             hooks.intercept(undo, torch.autograd, "backward", gradients, innermost=True)
         return gradients.zeroed
 
-    def replaying(self, again: ReplayableStep, networks: Sequence[nn.Module], cures_any: bool = True) -> ReplayableStep:
+    def replaying(self, again: ReplayableStep, parts: Parts, cures_any: bool = True) -> ReplayableStep:
         """`again` with the cures, so that a new fault is not blamed on a cured one."""
 
         def run(batch: Any) -> Any:
             with undoing() as undo:
-                self.begin_step(undo, networks, cures_any)
+                self.begin_step(undo, parts, cures_any)
                 return again.run(batch)
 
         return replace(again, run=run) if self.cures or self._cures_any_gradient else again

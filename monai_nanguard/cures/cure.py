@@ -22,7 +22,7 @@ class Cure:
         modules: The name and the class of each module that is computed in float32.
         with_loss: Whether all that lies outside the networks is computed in float32.
         operators: The autograd nodes whose non-finite gradients are zeroed.
-        uncompiled: Whether the place is inside compiled code, which no hook reaches unless it runs uncompiled.
+        uncompiled: Whether the place is inside compiled or fused code, which no hook reaches unless it runs uncompiled.
     """
 
     kind: str

@@ -29,14 +29,16 @@ class GradientCure:
 
     Args:
         operators: The names of the autograd nodes to cure.
-        cures_any: Also cure every node that can have a singular point, and every custom `Function`.
+        cures_any: Also cure every node that can have a singular point, and every custom `Function`. Without
+            a scaler, also zero what has overflowed float16 on its way to the weights.
+        scalers: The step's scalers, as far as they are known by the backward pass.
 
     Attributes:
         zeroed: With `cures_any`, a flag on the device for each gradient, which says whether values were zeroed.
     """
 
-    def __init__(self, operators: Collection[str], cures_any: bool) -> None:
-        self._operators, self._cures_any = operators, cures_any
+    def __init__(self, operators: Collection[str], cures_any: bool, scalers: Collection[Any]) -> None:
+        self._operators, self._cures_any, self._scalers = operators, cures_any, scalers
         self._losses: list[Tensor] = []
         self.zeroed: list[Tensor] = []
 
@@ -47,8 +49,12 @@ class GradientCure:
             if not self._losses:  # Activation checkpointing runs a backward pass of its own.
                 self._losses += roots
                 undo.append(self._losses.clear)
-            for node in filter(self._is_cured, graph_of(roots)):
-                undo.append(node.register_hook(partial(self._zero, node)).remove)
+            has_casts = self._cures_any and not any(scaler.is_enabled() for scaler in self._scalers)
+            for node in graph_of(roots):
+                if self._is_cured(node):
+                    undo.append(node.register_hook(partial(self._zero, node)).remove)
+                elif has_casts and _casts_weight(node):
+                    undo.append(node.register_hook(self._zero_overflow).remove)
             backward(*args, **kwargs)
 
     def _is_cured(self, node: Any) -> bool:
@@ -70,6 +76,19 @@ class GradientCure:
                     if self._cures_any:
                         self.zeroed.append(_is_finite(cured[place]) & ~_is_finite(gradient))
         return tuple(cured)
+
+    def _zero_overflow(self, outgoing: Sequence[Any], incoming: Sequence[Any]) -> tuple[Any, ...] | None:
+        (gradient,) = outgoing
+        if not (_is_dense(gradient) and incoming[0].dtype == torch.float16):
+            return None
+        with torch_compat.without_subclasses():
+            wanted = reduce(torch.logical_and, (_is_finite(loss).to(gradient.device) for loss in self._losses))
+            self.zeroed.append(wanted & ~_is_finite(gradient))
+            return (torch.where(wanted, gradient.nan_to_num(0.0, 0.0, 0.0), gradient),)
+
+
+def _casts_weight(node: Any) -> bool:
+    return node.name().startswith("ToCopyBackward") and hasattr(node.next_functions[0][0], "variable")
 
 
 def _poles(node: Any, outgoing: Sequence[Any], incoming: Sequence[Any]) -> list[Tensor | None]:

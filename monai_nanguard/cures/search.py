@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 
+import torch
 from torch import nn
 
 from monai_nanguard import torch_compat
@@ -51,7 +52,7 @@ class CureSearch:
 
     def _replay(self, cure: Cure | None = None) -> Replay:
         self._applied.use([*self._before, *filter(None, [cure])], self._networks)
-        return Replay(self._result, self._applied.replaying(self._again, self._networks))
+        return Replay(self._result, self._applied.replaying(self._again, self._result.start.parts))
 
     def _experiments(self, cure: Cure | None = None) -> Experiments:
         assert self._result.fault is not None
@@ -61,24 +62,29 @@ class CureSearch:
         """Cure one operator after another, for as long as each has failed at a singular point in the backward pass."""
         found: list[Blame] = []
         while blame and blame.kind == "singular" and blame.origin.phase == "backward" and len(found) < _MOST_OPERATORS:
+            if torch_compat.FUSED_NODE in blame.origin.op:  # At the end of that node, a NaN has already spread.
+                return None
             found.append(blame)
             cure = Cure(
                 GRADIENT,
                 where=" and ".join(dict.fromkeys(_operator_in_words(one.origin) for one in found)),
                 edit=" ".join(dict.fromkeys(map(advice.for_operator, found))),
                 operators=tuple(one.origin.op for one in found),
-                uncompiled=any(one.is_compiled for one in found),
+                uncompiled=any(one.is_compiled or self._is_scripted(one.origin) for one in found),
             )
             if (experiments := self._experiments(cure)).replay():
                 return cure
             blame = experiments.blame
         return None
 
+    def _is_scripted(self, origin: Origin) -> bool:
+        return isinstance(advice.module_of(origin, self._networks), torch.jit.ScriptModule)
+
     def _for_overflow(self, blame: Blame | None) -> Cure | None:
         """An Inf can also end in a finite and wrong loss, so a cure that leaves no overflow at all comes first."""
         merely_finite = None
         for cure in _wider_and_wider(blame.origin if blame else None, self._networks):
-            cure = replace(cure, uncompiled=bool(blame and blame.is_compiled and cure.with_loss))
+            cure = replace(cure, uncompiled=bool(blame and blame.is_compiled))
             mode = Overflows(Places(self._networks))
             with suppress(Exception, WouldCommunicate):  # The code around a module may not take float32 from it.
                 if not self._replay(cure)(self._result.batch, nullcontext(), mode):

@@ -48,7 +48,7 @@ UNINITIALIZED = "Use torch.zeros there instead of torch.empty."
 CONSTANTS = "Check the constants, Python numbers and NumPy results that this line uses."
 OWN_ARITHMETIC = (
     "Look at the loss function and the arithmetic in the loop. A loss that is an nn.Module is replayed at once; a "
-    "plain function is traced at its next occurrence, unless the network is compiled."
+    "plain function is traced at its next occurrence, unless the whole step is compiled."
 )
 THREADS = "Run that work on the step's own thread for a while, and the next incident will name the operator."
 BATCH_NORM = (
@@ -143,12 +143,14 @@ def in_float32(what: str) -> str:
 
 def for_precision(facts: Facts, blame: Blame | None, networks: Sequence[nn.Module], has_autocast: bool) -> str:
     traits, origin = facts.fault.traits, blame.origin if blame else None
-    module = _module_of(origin, networks) if origin else None
+    module = module_of(origin, networks) if origin else None
     place = f"module '{origin.module}'" if origin and origin.module and module else "this line"
+    is_tiny = blame is not None and blame.dtype == torch.float16 and blame.kind == "singular"
+    epsilon = " An epsilon below 6e-8 is 0 in float16." if is_tiny else ""
     if traits.largest <= 1e3 and (not has_autocast or (module and _holds_half(module))):
         return (
-            f"The values in {place if origin else 'this step'} are half precision by hand, as through .half() or a "
-            "dtype argument. Keep those weights, buffers and inputs in float32."
+            f"The values of {place if origin else 'this step'} are half precision by hand, as through .half() or a "
+            f"dtype argument. Keep those weights, buffers and inputs in float32.{epsilon}"
         )
     if origin is None:
         text = "Use bfloat16, or switch autocast off for one part of the step after another to find the place."
@@ -159,25 +161,22 @@ def for_precision(facts: Facts, blame: Blame | None, networks: Sequence[nn.Modul
     if traits.largest > 1e3:
         scale = data_advice.for_unscaled_input(traits.batch)
         return f"The input reaches {traits.largest:.3g}, and float16 ends at 65,504. {scale}, or use bfloat16."
-    if blame is None or blame.dtype != torch.float16:
-        return text
-    if blame.kind == "overflow":
-        return f"{text} bfloat16 has the range too."
-    return f"{text} An epsilon below 6e-8 is 0 in float16." if blame.kind == "singular" else text
+    is_too_large = blame is not None and blame.dtype == torch.float16 and blame.kind == "overflow"
+    return f"{text} bfloat16 has the range too." if is_too_large else text + epsilon
 
 
 def _holds_half(module: nn.Module) -> bool:
     return any(tensor.dtype in HALF for tensor in (*module.parameters(False), *module.buffers(False)))
 
 
-def _module_of(origin: Origin, networks: Sequence[nn.Module]) -> nn.Module | None:
+def module_of(origin: Origin, networks: Sequence[nn.Module]) -> nn.Module | None:
     networks = [network for network in networks if next(network.parameters(), None) is not None]
     return next((one for network in networks for name, one in network.named_modules() if name == origin.module), None)
 
 
 def is_in_loss(origin: Origin, networks: Sequence[nn.Module]) -> bool:
     """Whether the operator ran outside the networks, or in a loss module that one of them holds."""
-    module = _module_of(origin, networks)
+    module = module_of(origin, networks)
     name = f"{origin.module} {type(module).__name__}".lower()
     return module is None or "loss" in name or "criterion" in name
 

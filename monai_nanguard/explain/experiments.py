@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from monai_nanguard import torch_compat
 from monai_nanguard.batches.batch import Batch, Field
 from monai_nanguard.batches.traits import Traits
 from monai_nanguard.explain.bad_data import HugeSample
@@ -41,6 +42,13 @@ class Experiments:
         self.flat_batch_norm = False
 
     def replay(self) -> bool | None:
+        is_finite = self._follow_values()
+        if self.blame and torch_compat.FUSED_NODE in self.blame.origin.op:
+            torch_compat.drop_fused_graphs(self.networks)
+            return self._follow_values()
+        return is_finite
+
+    def _follow_values(self) -> bool | None:
         provenance = Provenance(self.networks, [field.tensor for field in self._traits.non_finite])
         bad = self._run("replay", self._traits.batch.nest, noting_autocast(self.autocast), provenance)
         self.half_dtypes, self.flat_batch_norm = provenance.half_dtypes, provenance.flat_batch_norm

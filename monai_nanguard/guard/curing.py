@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from monai_nanguard.cures.applied import AppliedCures
 from monai_nanguard.cures.cure import Cure
@@ -53,23 +53,23 @@ class Curing:
         if not guard.resumed:
             guard.cures = []
 
-    def begin_step(self, networks: Sequence[nn.Module], undo: list[Undo]) -> list[Tensor]:
+    def begin_step(self, parts: Parts, undo: list[Undo]) -> list[Tensor]:
         """See `AppliedCures.begin_step`. First takes over the cures of a state that has been loaded."""
         guard = self._guard
         if guard.has_loaded_cures:
             guard.has_loaded_cures, self.has_hooks = False, self.has_hooks or bool(guard.cures)
-            self._applied.use(guard.cures, networks)
+            self._applied.use(guard.cures, parts.networks)
             guard.log.fixes.clear()
             for cure in guard.cures:
                 self._recorder.record_fix(cure.as_loaded_fix(), guard.log)
         guard.cures = self._applied.cures
-        return self._applied.begin_step(undo, networks)
+        return self._applied.begin_step(undo, parts)
 
     def replaying(self, again: ReplayableStep | NoReplay, result: StepResult) -> ReplayableStep | NoReplay:
         """The replay with the run's cures. That of a repaired step must show what was repaired."""
         if isinstance(again, NoReplay):
             return again
-        return self._applied.replaying(again, result.start.parts.networks, cures_any=result.is_bad)
+        return self._applied.replaying(again, result.start.parts, cures_any=result.is_bad)
 
     def note_overflow(self) -> None:
         self._recurrence.add_overflow(self._recorder.tally.steps)

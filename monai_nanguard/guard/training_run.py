@@ -201,7 +201,7 @@ class TrainingRun:
             meter=meter,
         )
         if self._curing.has_hooks or self.guard.cures or self.guard.has_loaded_cures:
-            extras = replace(extras, apply_cures=partial(self._curing.begin_step, context.model.parts.networks))
+            extras = replace(extras, apply_cures=partial(self._curing.begin_step, context.model.parts))
         watch = Step(context, step, extras)
         watch.must_veto = self._stop_request is not None or self.is_held
         self._signals.install(self._make_finite)
