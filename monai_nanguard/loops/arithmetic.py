@@ -31,11 +31,16 @@ class Arithmetic:
         return self._steps_left > 0
 
     def start(self, model: Model | None, recording: Callable[[], Recording | None]) -> None:
-        """Trace the coming step, unless the model has compiled code, which would be compiled again."""
+        """Trace the coming step, unless all its forward pass is compiled, and would be compiled again."""
         if not self._mode and model and not model.hides_forward:
-            networks = model.run.prepare().model.parts.networks
-            if not any(torch_compat.is_compiled(module) for network in networks for module in network.modules()):
-                self._mode = _RecordingMode(recording).__enter__()
+            self._mode = _RecordingMode(recording).__enter__()
+
+    @torch_compat.never_compiled
+    def pause(self) -> Callable[[], object]:
+        """Keep the trace out of a module's call, which may be compiled. Returns the function that resumes it."""
+        if mode := self._mode:
+            torch_compat.remove_function_mode(mode)
+        return lambda: mode and mode is self._mode and mode.__enter__()
 
     def stop(self) -> None:
         mode, self._mode = self._mode, None

@@ -92,6 +92,7 @@ class LoopListener:
         if finder.depth or not self._hears():
             return call(module, *args, **kwargs)
         noted = self._before_module(module, args, kwargs)
+        resume_trace = finder.arithmetic.pause() if finder.arithmetic else None
         finder.depth += 1
         try:
             if id(module) in self._retried:
@@ -105,6 +106,8 @@ class LoopListener:
         finally:
             finder.depth -= 1
             self._retried, self._noted = frozenset(), None
+            if resume_trace:
+                resume_trace()
         self._after_module(module, noted, args, output)
         return output
 

@@ -149,7 +149,7 @@ class Predictions:
         incident = damaged_samples.with_files(incident, output.batch, fields)
         if fields and output.is_from_loop and damaged_samples.has_sound_files(incident, fields):
             return damaged_samples.as_made_by_loop(incident)
-        fault, delivery = Fault((), traits, tuple(fields)), delivery_of(output.batch)
+        fault, delivery = Fault((), traits, tuple(fields), trains=False), delivery_of(output.batch)
         return damaged_samples.with_advice(self._guard, incident, fault, delivery) if fields else incident
 
     def _of_damage(self, network: str, damage: AffectedFile) -> Incident:

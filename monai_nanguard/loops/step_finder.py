@@ -176,6 +176,7 @@ class StepFinder:
         step: The step that is open.
         recording: The calls since the last step ended or the last batch was fetched.
         cleared_first: Whether a block has called `zero_grad` before its backward pass.
+        arithmetic: The trace of the loop's own torch calls, for a while after a fault that no module explained.
         depth: Above 0 while a module, a loader, a backward pass or the guard is at work.
     """
 
@@ -186,7 +187,7 @@ class StepFinder:
         self.depth = self._iteration_at_fetch = 0
         self._models = Models(guard, self.networks.registry)
         self._iteration_began = 0  # By the registry's clock.
-        self._arithmetic: Arithmetic | None = None
+        self.arithmetic: Arithmetic | None = None
         self.cleared_first = self._has_called_network = False
         self._bad_inputs: list[weakref.ref[Tensor]] = []
 
@@ -425,8 +426,8 @@ class StepFinder:
                     watch.context.rewind_if_buffers_are_bad()
                 return False
             self.step = None
-            if self._arithmetic:
-                self._arithmetic.stop()
+            if self.arithmetic:
+                self.arithmetic.stop()
             if not step.end(error, ends_program) and error:
                 run.recover(watch.info, error)
                 return False
@@ -474,16 +475,16 @@ class StepFinder:
         if optimizers:
             model.has_trained, model.was_reloaded = True, False
         model.note_weights()
-        if self._arithmetic and not self._arithmetic.count_step():
-            self._arithmetic = None
+        if self.arithmetic and not self.arithmetic.count_step():
+            self.arithmetic = None
         if len(self.guard.log.fixes) > fixes:
-            self._arithmetic = None
+            self.arithmetic = None
         elif self.guard.log.incident_count > count and isinstance(again, ReplayableStep) and self.guard.options.explain:
             incident = run.latest_incident
             is_unexplained = incident and incident.cause == "unknown" and not again.is_whole
             # A fault that only the trace has shown would be unknown again without the trace.
-            needs_trace = self._arithmetic and incident and (incident.origin or incident.cause == "unknown")
-            self._arithmetic = Arithmetic() if is_unexplained or needs_trace else None
+            needs_trace = self.arithmetic and incident and (incident.origin or incident.cause == "unknown")
+            self.arithmetic = Arithmetic() if is_unexplained or needs_trace else None
         must_raise = run.stop and not run.is_held
         if must_raise or step.starts_fold:
             self._models.drop(model, is_done=step.starts_fold)
@@ -493,8 +494,8 @@ class StepFinder:
             self._trace_if_wanted()
 
     def _trace_if_wanted(self) -> None:
-        if self._arithmetic:
-            self._arithmetic.start(self.latest, lambda: self.recording if self.is_listening else None)
+        if self.arithmetic:
+            self.arithmetic.start(self.latest, lambda: self.recording if self.is_listening else None)
 
     def on_fatal_error(self, error: BaseException) -> None:
         """Handle an exception that ends the program: record a bad step, or else try to save the model."""
@@ -516,8 +517,8 @@ class StepFinder:
             self._cancel()
             with suppress(RuntimeError):
                 step.watch.context.restore_after_error()
-        if self._arithmetic:
-            self._arithmetic.stop()
+        if self.arithmetic:
+            self.arithmetic.stop()
         self.batches, self.recording, self.cleared_first = Batches(), Recording(), False
 
     def close(self) -> None:
