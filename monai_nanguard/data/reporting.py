@@ -123,6 +123,7 @@ class FileReporter:
         sound = delivery.history.sound_blanks
         for row, (key, is_whole) in delivery.blank.items():
             own = [one.tensor[row - one.first] for one in labels if 0 <= row - one.first < len(one.tensor)]
+            own = [label for label in own if label.numel()]  # A detector's sample may have no boxes.
             has_label = not all(
                 is_blank(channel) for label in own for channel in (label if label.ndim > 2 else [label])
             )

@@ -102,15 +102,10 @@ def _for_images(batch: Batch, damages: Sequence[Damage], source: DataSource, tra
         if source.has_compose:
             return "The file is sound, so a transform made these values. trace_transforms names that transform."
         return "The file is sound, so the dataset's code made these values. Look for a division by a spread of 0."
-    if source.bad_share is None and any(is_mostly_lost(damage.bad, damage.size, "image") for damage in damages):
-        return (
-            "Intensity scaling turns one NaN into a whole volume of them, so look at the file itself: `nanguard scan` "
-            "says what to do with it."
-        )
     if source.bad_share and source.bad_share >= 0.5:
         return "Most voxels of the file are not finite. Export the case again, or drop it from the list."
     keys = sorted({key for damage in damages if (key := batch.dictionary_key(damage.field))})
-    text = f"Fill these voxels before any scaling, which would spread them: {source.how_to_fill(keys)}."
+    text = f"Fill these voxels before any scaling, which turns one NaN into a whole volume: {source.how_to_fill(keys)}."
     unsure = [damage.field.key for damage in damages if not batch.is_surely_input(damage.field)]
     if unsure and trains:
         text += f" If '{unsure[0]}' is a target or a weight and no image, do not fill its values, but {_MASK}."

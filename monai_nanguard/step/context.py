@@ -124,6 +124,7 @@ class StepContext:
             bad_moments=moments,
             has_nan_rate=has_nan_rate,
             bad_at_start=tuple(model.bad_at_start),
+            trains=model.is_training,
             began_finite=bool(bad_weights) and all(id(weight) in model.finite_at_start for weight in bad_weights),
             ruinous_update=checks.ruinous_update(model, updates, bad_weights, bool(buffers or moments or has_nan_rate)),
             learning_rates=tuple(model.learning_rates()),

@@ -49,6 +49,7 @@ class Fault:
         began_finite: Whether all the bad weights were finite when the run began.
         ruinous_update: The update that made the weights non-finite, if one did.
         changed_batch: Whether the step wrote to its batch, which is then no longer as it was loaded.
+        trains: False in a validation or an inference, where advice must not speak of a loss or a learning rate.
         is_from_loop: Whether the batch is what a plain loop gave to its networks, since no loader's batch is known.
         reports_overflow: Whether only the output is bad, after a routine overflow of the scaler under a finite loss.
         passed_over: Whether the program left out the update by itself.
@@ -71,17 +72,13 @@ class Fault:
     began_finite: bool = False
     ruinous_update: RuinousUpdate | None = None
     changed_batch: bool = False
+    trains: bool = True
     is_from_loop: bool = False
     reports_overflow: bool = False
     passed_over: bool = False
     repeats_batch: bool = False
     learning_rates: tuple[float, ...] = ()
     loss_scale: float | None = None
-
-    @property
-    def trains(self) -> bool:
-        """Whether the step has an optimizer, so that advice may speak of a loss and of a learning rate."""
-        return bool(self.learning_rates)
 
     @property
     def bad_state(self) -> tuple[str, ...]:
