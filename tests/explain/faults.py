@@ -122,7 +122,7 @@ FAULTS = {
         "bad_input",
         spoil=change("image", lambda image: transforms.NormalizeIntensity()(one_voxel(NAN)(image))),
         samples=(1,),
-        advice="FillNonFinited(keys=['image']) right after LoadImaged: intensity scaling",
+        advice="put FillNonFinited(keys=['image']) right after LoadImaged",
     ),
     "an Inf voxel": Fault("bad_input", spoil=change("image", one_voxel(INF), 0), samples=(0,)),
     "NaN in a regression target": Fault(
@@ -295,7 +295,7 @@ FAULTS = {
             + (pred * label).square().sum((1, 2, 3)).sqrt().sum()
         ),
         spoil=empty_label,
-        advice="repair_gradients",
+        advice="clamp_min(1e-8).sqrt()",
     ),
     "a log behind a deliberate mask": Fault(
         "unstable_op",

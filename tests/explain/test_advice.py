@@ -60,6 +60,10 @@ def gram(zero):
     return zero[:4].view(2, 2) + 1
 
 
+def identity(zero):
+    return zero[:4].view(2, 2) + torch.eye(2)
+
+
 # By the key of the advice: the term that fails, words of the advice, and the term as advised.
 TERMS = {
     "softmax": (
@@ -103,6 +107,21 @@ TERMS = {
         "m + 1e-4 * torch.eye",
         lambda p, z: torch.linalg.cholesky(gram(z) + 1e-4 * torch.eye(2)),
     ),
+    "eig": (
+        lambda p, z: torch.linalg.eigh(identity(z))[1].pow(3),
+        "m + 1e-4 * torch.randn_like(m)",
+        lambda p, z: torch.linalg.eigh(identity(z) + 1e-4 * torch.randn_like(identity(z)))[1].pow(3),
+    ),
+    "svd": (
+        lambda p, z: torch.linalg.svd(identity(z))[0].pow(3),
+        "m + 1e-4 * torch.randn_like(m)",
+        lambda p, z: torch.linalg.svd(identity(z) + 1e-4 * torch.randn_like(identity(z)))[0].pow(3),
+    ),
+    "logits": (
+        lambda p, z: (z - 2).log(),
+        "apply softmax or sigmoid first",
+        lambda p, z: (z - 2).sigmoid().log(),
+    ),
     "a scale of 0": (
         lambda p, z: Normal(z, F.softplus(z - 200)).log_prob(z),
         "softplus(x) + 1e-6",
@@ -127,6 +146,30 @@ class InFloat32(nn.Sequential):
     def forward(self, x):
         with torch.autocast("cpu", enabled=False):
             return super().forward(x.float())
+
+
+class Scaled(nn.Module):
+    def __init__(self, dtype):
+        super().__init__()
+        self.register_buffer("scale", torch.tensor([1e3], dtype=dtype))
+
+    def forward(self, x):
+        return x * (self.scale * self.scale).float() / 1e6
+
+
+class ActNorm(nn.Module):
+    """Takes its scale from the first batch, in which the fourth channel is constant."""
+
+    def __init__(self, eps):
+        super().__init__()
+        self.scale, self.eps = nn.Parameter(torch.ones(4, 1, 1)), eps
+
+    def forward(self, x):
+        x = x * (torch.arange(4) < 3).view(4, 1, 1)
+        if self.eps is not None:
+            self.scale.data.copy_(1 / (x.std((0, 2, 3)) + self.eps).view(4, 1, 1))
+            self.eps = None
+        return x * self.scale
 
 
 def through_a_large_number(x):
@@ -194,7 +237,6 @@ FIXES = {
         "put FillNonFinited(keys=['image']) right after LoadImaged",
         {"prepare": FillNonFinited(keys=["image"])},
     ),
-    "drop a lost image": (Task(spoil=set_to("image", NAN, 1)), "bad_input", "Drop a", {"prepare": without_the_case}),
     "drop a lost label": (Task(spoil=set_to("label", NAN, 1)), "bad_input", "drop the", {"prepare": without_the_case}),
     "clip a hot voxel": (Task(spoil=set_to("image", 1e30)), "bad_input", "clip=True", {"prepare": clip}),
     "drop a huge label": (Task(spoil=set_to("label", 1e30)), "bad_input", "Do not clip", {"prepare": without_the_case}),
@@ -238,6 +280,30 @@ FIXES = {
             "network": lambda: nn.Sequential(Apply(torch.Tensor.bfloat16), small_net().bfloat16()),
             "loss": lambda p, y: mse(p.float(), y),
         },
+    ),
+    "keep a buffer in float32": (
+        Task(network=lambda: small_net(Scaled(HALF))),
+        "precision",
+        "module '1' are half precision by hand",
+        {"network": lambda: small_net(Scaled(torch.float32))},
+    ),
+    "keep a buffer in float32 under autocast too": (
+        Task(network=lambda: small_net(Scaled(HALF)), autocast=HALF),
+        "precision",
+        "module '1' are half precision by hand",
+        {"network": lambda: small_net(Scaled(torch.float32))},
+    ),
+    "fix what zeroed a module's input": (
+        Task(network=lambda: small_net(Apply(lambda x: x * (x > 99)), Apply(by_spread))),
+        "unstable_op",
+        "Find what zeroed that module's input",
+        {"network": lambda: small_net(Apply(lambda x: x * (x > -99)), Apply(by_spread))},
+    ),
+    "give ActNorm an epsilon": (
+        Task(network=lambda: small_net(ActNorm(0.0))),
+        "corrupt_state",
+        "sets this weight from its input",
+        {"network": lambda: small_net(ActNorm(1e-6))},
     ),
     "keep an epsilon from rounding to 0": (
         Task(network=lambda: small_net(Apply(through_an_epsilon)), autocast=HALF),
@@ -397,14 +463,6 @@ def test_the_whole_loss_goes_into_float32():
     advice_for(task, "precision", "Compute the whole loss in float32")
     advice_for(replace(task, loss=lambda p, y: loss(p, y, 1)), "precision", "whole loss")
     assert_learns(replace(task, loss=lambda p, y: loss(p.float(), y.float())))
-
-
-def test_repairing_gradients_is_advised_only_where_it_is_off_and_helps():
-    task = Task(loss=lambda p, y: mse(p, y) + (p * 0 + 1 - when_odd(y, 1.0)).sqrt().mean(), spoil=mark)
-    advice_for(task, "unstable_op", "repair_gradients=True")
-    repairing = replace(task, options={"repair_gradients": True})
-    assert "repair_gradients" not in advice_for(repairing, "unstable_op", "sqrt")
-    assert_learns(repairing, ["repaired"])
 
 
 def test_the_transform_that_made_the_nan_is_fixed_and_nothing_is_filled():
