@@ -25,6 +25,14 @@ def caplog(caplog):
     return caplog
 
 
+@pytest.fixture
+def no_older_optimizer():
+    """Hide what other tests have left alive, since the guard takes a program with an optimizer for one that trains."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 @pytest.fixture(autouse=True)
 def distributions_validate():
     """`torch.compile` switches this off for the whole process."""

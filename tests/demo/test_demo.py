@@ -83,7 +83,7 @@ def test_it_ends_with_an_incident_and_its_report(demo):
 
 
 def test_a_second_run_replaces_only_the_first_ones_files(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(training, "_EPOCHS", 1)
+    monkeypatch.setattr(training, "_EPOCHS", 2)
     own = [tmp_path / name for name in ("notes.pt", "cases/images/mine.nii.gz", "nan_guard/batches/mine.pt")]
     for file in own:
         file.parent.mkdir(parents=True, exist_ok=True)

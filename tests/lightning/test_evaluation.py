@@ -207,9 +207,8 @@ def test_torchmetrics_forget_a_bad_training_step():
         trainer_with(*callbacks, max_epochs=1, limit_val_batches=0).fit(model, loader)
         return model.metrics.compute(), model.error.compute(), model.error.update_count
 
-    assert measured(loader_of(nan=[0, 9]), NanGuardCallback()) == measured(
-        loader_of(leave_out=[0, 1, 2, 3, 8, 9, 10, 11])
-    )
+    batches = DataLoader(list(loader_of(nan=[0, 9])), batch_size=None)  # Whole batches get no substitute.
+    assert measured(batches, NanGuardCallback()) == measured(loader_of(leave_out=[0, 1, 2, 3, 8, 9, 10, 11]))
 
 
 @pytest.mark.parametrize("stage", ["fit", "sanity", "validate", "predict"])
