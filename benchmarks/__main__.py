@@ -15,6 +15,7 @@ NAMES = (
     "scripts",
     "inference",
     "explanation",
+    "cures",
     "device_traffic",
     "device_memory",
     "scan",
