@@ -1,8 +1,9 @@
 """A small, learnable training job. A scenario changes it, and a tool trains it."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -51,6 +52,8 @@ class Job:
     """What a user's script would hold.
 
     Attributes:
+        folder: Where a scenario may write files.
+        loader: If given, it is read in each epoch, in place of `batches`.
         optimizer: Makes the optimizer from the parameters.
         loss: A function of the prediction and the label.
         objective: If given, the loss as a function of the image and the label, in place of `loss`.
@@ -66,6 +69,8 @@ class Job:
         validation: Gives the validation batches of an epoch. With it, the best checkpoint is kept and not the last.
     """
 
+    folder: Path | None = None
+    loader: Iterable | None = None
     network: nn.Module = field(default_factory=make_network)
     batches: list = field(default_factory=lambda: [make_batch() for _ in range(EPOCHS * EPOCH_LENGTH)])
     held_out: dict = field(default_factory=make_batch)

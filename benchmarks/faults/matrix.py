@@ -4,7 +4,14 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from benchmarks.faults import data_scenarios, finite_scenarios, numeric_scenarios, state_scenarios
+from benchmarks.faults import (
+    data_scenarios,
+    file_scenarios,
+    finite_scenarios,
+    numeric_scenarios,
+    recurring_scenarios,
+    state_scenarios,
+)
 from benchmarks.faults.healthy_scenarios import HEALTHY
 from benchmarks.faults.spike_tools import Arc, LightningSpikes, SixSigma, ZClipping
 from benchmarks.faults.tools import NAN_TOOLS, Ours
@@ -16,7 +23,13 @@ from benchmarks.tables import Long, table
 OTHER_TOOLS = (*NAN_TOOLS, Arc, ZClipping, LightningSpikes, SixSigma)
 TOOLS = (*OTHER_TOOLS, Ours)
 SHORT_FAULTS = (*data_scenarios.SCENARIOS, *numeric_scenarios.SCENARIOS, *state_scenarios.SCENARIOS)
-FAULTS = (*SHORT_FAULTS, *finite_scenarios.SCENARIOS)
+GROUPS = {
+    "short": SHORT_FAULTS,
+    "finite": finite_scenarios.SCENARIOS,
+    "recurring": recurring_scenarios.SCENARIOS,
+    "files": file_scenarios.SCENARIOS,
+}
+FAULTS = tuple(scenario for group in GROUPS.values() for scenario in group)
 MARKS = {"finished": "F", "finite": "C", "learned": "L", "named": "O"}
 LEGEND = "F: the run finished. C: its checkpoint is finite. L: it has learned. O: the origin was named."
 
@@ -52,20 +65,20 @@ def in_words(flags):
 
 def tables(quick):
     names = [tool.name for tool in TOOLS]
-    groups = (
-        (SHORT_FAULTS[::22], finite_scenarios.SCENARIOS[-1:]) if quick else (SHORT_FAULTS, finite_scenarios.SCENARIOS)
-    )
-    short, finite = ({scenario.name: under_each_tool(scenario) for scenario in group} for group in groups)
-    columns = {
-        f"{title}, of {len(results)} {kind}": [
-            sum(getattr(outcome, field) for outcome in outcomes) for outcomes in zip(*results.values(), strict=True)
-        ]
-        for title, field in (("Rescued", "rescued"), ("Reported", "reported"), ("Origin named", "named"))
-        for kind, results in (("short", short), ("finite", finite))
+    groups = {
+        kind: {scenario.name: under_each_tool(scenario) for scenario in (group[-1:] if quick else group)}
+        for kind, group in GROUPS.items()
     }
+    results = {name: outcomes for group in groups.values() for name, outcomes in group.items()}
+
+    def counts(group, field):
+        return [sum(getattr(outcome, field) for outcome in outcomes) for outcomes in zip(*group.values(), strict=True)]
+
+    columns = {f"Rescued, of {len(group)} {kind}": counts(group, "rescued") for kind, group in groups.items()}
+    for title, field in (("Reported", "reported"), ("Origin named", "named")):
+        columns[f"{title}, of all {len(results)}"] = counts(results, field)
     yield table("Rescue and diagnosis", ("Tool", *columns), zip(names, *columns.values(), strict=True))
 
-    results = {**short, **finite}
     rows = [(name, ahead_of_us(one, "rescued"), ahead_of_us(one, "named")) for name, one in results.items()]
     rows = [row for row in rows if any(row[1:])] or [("None", "", "")]
     yield table("Where another tool does better", ("Fault", "Rescued by", "Origin named by"), rows)

@@ -59,7 +59,7 @@ class LightningSpikes(NoGuard):
             callback.on_train_batch_end(fabric, engine.state.output[-1], engine.state.batch, engine.state.iteration - 1)
 
     def first_report(self):
-        return ["spike"] if any(self.folder.iterdir()) else []
+        return ["spike"] if any(self.folder.glob("*.json")) else []
 
 
 class SixSigma(NoGuard):

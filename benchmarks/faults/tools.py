@@ -14,6 +14,7 @@ from ignite.handlers import TerminateOnNan
 
 from benchmarks.peers import RIVAL, guarded_optimizer, keep_buffers_finite
 from monai_nanguard import NanGuard
+from monai_nanguard.incidents.job import read_job
 
 
 def line_at(source):
@@ -173,7 +174,8 @@ class Ours(NoGuard):
     name = "`NanGuard()`"
 
     def attach(self, trainer, networks, optimizers, scaler):
-        self.guard = NanGuard(network=networks, optimizer=optimizers, scaler=scaler).attach(trainer)
+        self.guard = NanGuard(network=networks, optimizer=optimizers, scaler=scaler, output_dir=self.folder)
+        self.guard.attach(trainer)
 
     def attach_to_evaluator(self, evaluator):
         self.guard.attach(evaluator)
@@ -182,12 +184,12 @@ class Ours(NoGuard):
         """Without the advice, which lists several things to try and could hit the origin by chance."""
         reports = [*self.guard.incidents, *self.guard.alerts]
         if not reports:
-            return []
+            return list(map(str, read_job(self.folder).files))
         incident = min(reports, key=lambda report: report.iteration)
         origin = incident.origin
         where = f"{origin.op} {origin.module} {line_at(origin.source)}" if origin else ""
         said = " ".join(incident.evidence.get(key, "") for key in ("symptom", "finding"))
-        return [f"{incident.cause}: {said} {where}"]
+        return [f"{incident.cause}: {said} {where} {' '.join(sample.name or '' for sample in incident.samples)}"]
 
 
 NAN_TOOLS = (

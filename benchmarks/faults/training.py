@@ -40,13 +40,13 @@ def judge(scenario, tool):
 
 def attempt(scenario, tool):
     torch.manual_seed(0)
-    job = Job()
+    job = Job(tool.folder)
     scenario.spoil(job)
     trainer, saved = build(job, tool)
     crash = []
     try:
         # Not the list, which ignite would start again in each epoch.
-        trainer.run(iter(job.batches), max_epochs=EPOCHS, epoch_length=len(job.batches) // EPOCHS)
+        trainer.run(job.loader or iter(job.batches), max_epochs=EPOCHS, epoch_length=len(job.batches) // EPOCHS)
     except Exception as error:
         crash = [place_of(error)]
     report = tool.first_report()
