@@ -11,10 +11,10 @@ NOTEBOOKS = sorted(TUTORIALS.glob("*.ipynb"))
 # What the text of each one tells its reader to look at.
 SHOWN = {
     "replay_in_a_debugger": ["SqrtBackward0", "case_15_b", "the step is finite"],
-    "detector_raises": ["bad steps had empty targets", "bad steps had blank inputs"],
+    "detector_raises": ["Cause: blank_input", "computed the network RetinaNet again in float32"],
     "gan_batch_norm": ["BatchNorm is training on batches of one sample", "bad steps had blank inputs"],
     "inf_gradients": ["ConvolutionBackward0", "Scale it first", "routine scaler overflows"],
-    "lightning_amp": ["Cause: precision", "Scale it first", "Cause: bad_input", "the loss jumped", "capped at"],
+    "lightning_amp": ["Scale it first", "From now on, the guard computes", "Cause: bad_input", "the loss jumped", "capped at"],
     "sweep_dies": ["The sweep died at lr=0.08: The histogram is empty", "rolled back"],
 }
 
