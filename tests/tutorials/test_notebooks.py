@@ -14,7 +14,13 @@ SHOWN = {
     "detector_raises": ["Cause: blank_input", "computed the network RetinaNet again in float32"],
     "gan_batch_norm": ["BatchNorm is training on batches of one sample", "bad steps had blank inputs"],
     "inf_gradients": ["ConvolutionBackward0", "Scale it first", "routine scaler overflows"],
-    "lightning_amp": ["Scale it first", "From now on, the guard computes", "Cause: bad_input", "the loss jumped", "capped at"],
+    "lightning_amp": [
+        "Scale it first",
+        "From now on, the guard computes",
+        "Cause: bad_input",
+        "the loss jumped",
+        "capped at",
+    ],
     "sweep_dies": ["The sweep died at lr=0.08: The histogram is empty", "rolled back"],
 }
 
