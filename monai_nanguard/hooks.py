@@ -6,7 +6,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial, wraps
 from typing import Any
 
@@ -21,16 +21,19 @@ from monai_nanguard.torch_compat import never_compiled, skip_frame_in_compile
 _replay_lock = threading.RLock()
 
 
+def without_compiler() -> AbstractContextManager[Any]:
+    """Compiled code runs uncompiled, from this call until the context is left."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
 @contextmanager
 def replay_settings() -> Iterator[None]:
     """Turn off warnings, compilation and earlier handlers for a replay. Threads take turns, as settings are global."""
-    # A compiled model that meets a dispatch mode would stay eager for good.
-    eager = torch.compiler.set_stance if "torch._dynamo" in sys.modules else nullcontext
     with (
         _replay_lock,
         earlier_handlers_muted(),
         warnings.catch_warnings(),
-        eager("force_eager"),
+        without_compiler(),  # A compiled model that meets a dispatch mode would stay eager for good.
         torch.jit.optimized_execution(False),
     ):
         warnings.simplefilter("ignore")

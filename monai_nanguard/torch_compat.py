@@ -82,6 +82,11 @@ def by_device_and_dtype(tensors: Sequence[Tensor]) -> dict[Any, list[int]]:
     return {key: places for key, (_, places) in groups.items()}
 
 
+def loss_kernels() -> Any:
+    """The namespace through which every way of calling a loss of `torch.nn` reaches its kernel."""
+    return torch._C._nn
+
+
 def sparse_values(tensor: Tensor) -> Tensor:
     """The values of a sparse COO tensor as they are stored, so that writing to them changes it."""
     return tensor._values()

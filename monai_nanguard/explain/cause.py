@@ -31,7 +31,9 @@ def without_replay(facts: Facts) -> Diagnosis | None:
 def unreplayed(facts: Facts, reason: str) -> Diagnosis:
     """What can be said about a step that needs a replay and gets none."""
     diagnosis = _unknown(facts, f"No replay was made: {reason}.", "")
-    if growth := facts.history.growth:
+    if _choked_on_batch(facts):
+        diagnosis = bad_data.non_finite_values(facts.fault, facts.fault.bad_fields)
+    elif growth := facts.history.growth:
         diagnosis = Diagnosis("divergence", growth, advice.for_divergence(facts, None))
     elif (huge := _huge_gradient(facts)) and not (facts.fault.traits.blank or facts.history.is_calm):
         diagnosis = Diagnosis("divergence", huge, advice.for_divergence(facts, None))
@@ -59,6 +61,8 @@ def by_replay(facts: Facts, replay: Replay) -> Diagnosis:
 
 def _fields_that_reached_the_result(facts: Facts, experiments: Experiments, finite: bool | None) -> Sequence[Field]:
     fields, blame = facts.fault.traits.non_finite, experiments.blame
+    if finite and _choked_on_batch(facts):  # A replay ends before postprocessing and metrics.
+        return facts.fault.bad_fields
     if not fields or finite:
         return ()
     if blame and blame.kind == "batch":
@@ -68,6 +72,11 @@ def _fields_that_reached_the_result(facts: Facts, experiments: Experiments, fini
         return copied
     is_unseen = blame is None or blame.kind in ("given", "unmasked", "refused")
     return (facts.fault.bad_fields or fields) if is_unseen and experiments.without_non_finite_values() else ()
+
+
+def _choked_on_batch(facts: Facts) -> bool:
+    """Whether a batch with NaN that no good step has held made the step raise, or nearly reached a kernel's assert."""
+    return bool(facts.fault.bad_fields and facts.fault.symptom(Kind.KERNEL, Kind.EXCEPTION))
 
 
 def _was_out_of_sight(replay: Replay, blame: Blame | None) -> bool:
@@ -93,7 +102,7 @@ def _from_experiments(facts: Facts, replay: Replay, experiments: Experiments, fi
     if finite is None:
         return _unknown(facts, f"A replay was {experiments.results['replay']}.", "")
     if not replay.again.is_whole and _was_out_of_sight(replay, blame):
-        if facts.fault.bad_fields and facts.fault.symptom(Kind.KERNEL):  # They were caught on their way to the loss.
+        if _choked_on_batch(facts):
             return bad_data.non_finite_values(facts.fault, facts.fault.bad_fields)
         finding = "The recorded calls of the networks and the loss did not make the bad values."
         return _unknown(facts, finding, advice.OWN_ARITHMETIC)

@@ -92,9 +92,8 @@ class Replay:
             self._masks = {id(buffer) for buffer in self._non_finite_buffers()}
             self._intercept(undo)
             undo.append(mode.undo_writes)
-            on_host = all(device.type == "cpu" for device in self._parts.devices)
             try:
-                with setting, nullcontext() if on_host else Screen(refuses=True), mode:
+                with setting, Screen(refuses=True) if self._parts.is_on_device else nullcontext(), mode:
                     output = self.again.run(batch)
                     self._bad = self._bad_values(output) or self._bad_gradients([])
             except _CutOff as cut:

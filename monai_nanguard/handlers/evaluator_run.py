@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from typing import Any
 
 from ignite.engine import Engine, Events
+from ignite.metrics import Metric
 
+from monai_nanguard.batches.traits import has_non_finite_target
 from monai_nanguard.data.loading import PartlyLoaded
 from monai_nanguard.evaluation.predictions import EndStep
 from monai_nanguard.evaluation.run import Attempt
@@ -17,7 +20,7 @@ from monai_nanguard.handlers.events import NanGuardEvents
 from monai_nanguard.handlers.roles import cleans_up
 from monai_nanguard.handlers.trainer_run import TrainerRun
 from monai_nanguard.handlers.voiding import Abandon, VoidMetrics
-from monai_nanguard.patching import Undo, run_all
+from monai_nanguard.patching import Undo, patched, run_all
 from monai_nanguard.state.discovery import DiscoveredObjects
 
 _ENDINGS = (Events.TERMINATE, Events.COMPLETED)
@@ -66,6 +69,20 @@ class EvaluatorRun:
             self.engine.terminate()
         return self._good_parts[0][1] if self._good_parts and not self._validations.is_void else None
 
+    def try_metrics(self, batch: Any, output: Any) -> Any:
+        """Let copies of the metrics take a batch with a NaN label, so that one that cannot fails inside the step."""
+        engine = self.engine
+        if has_non_finite_target(batch):
+            owners = (handler.owner for handler in internals.handlers(engine, Events.ITERATION_COMPLETED))
+            with patched(engine.state, "output", output):
+                for metric in (owner for owner in owners if isinstance(owner, Metric)):
+                    try:
+                        spare = deepcopy(metric, {id(engine): engine})
+                    except Exception:  # It holds a lock or an open file.
+                        continue
+                    spare.iteration_completed(engine)
+        return output
+
     def before_postprocessing(self, prediction: Any) -> None:
         if check := self.evaluation.check:
             check.observe(prediction)
@@ -82,7 +99,7 @@ class EvaluatorRun:
                 internals.fire(engine, event, *args, **kwargs)
             self._ends_badly = not parts
             # Handlers at the end may read the last batch, and the next may be left out. A GPU has no room for both.
-            if parts and all(device.type == "cpu" for device in self.evaluation.context.model.parts.devices):
+            if parts and not self.evaluation.context.model.parts.is_on_device:
                 self._last_good = state.batch, state.output
         elif event == Events.EPOCH_COMPLETED or event in _ENDINGS:
             self._fire_at_end(event, args, kwargs)

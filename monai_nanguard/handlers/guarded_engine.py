@@ -177,7 +177,10 @@ class GuardedEngine:
         self, run: EvaluatorRun, call: Callable[[Any], Any], again: ReplayableStep | NoReplay, batch: Any
     ) -> tuple[Any, Attempt]:
         may_train = self._may_become_trainer()
-        output, attempt = run.evaluation.watch(self._step(batch), partial(call, batch), self._checked, again, may_train)
+        step = self._step(batch)
+        output, attempt = run.evaluation.watch(
+            step, lambda: run.try_metrics(step.batch, call(batch)), self._checked, again, may_train
+        )
         if may_train and attempt.result.updates:
             raise _ReachedOptimizer(output, attempt.result)
         return output, attempt

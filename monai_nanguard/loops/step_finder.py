@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from monai_nanguard.batches.traits import has_non_finite_target
 from monai_nanguard.explain.replay import NoReplay, ReplayableStep
 from monai_nanguard.guard.base import GuardState
 from monai_nanguard.guard.policy import LONGEST_PASS
@@ -365,10 +366,18 @@ class StepFinder:
         self._trace_if_wanted()
 
     def begin_if_hidden(self) -> None:
-        """Begin a step now if the forward pass may be inside compiled code, where network calls cannot be seen."""
+        """Begin a step now if its network calls may be hidden in compiled code, or would come too late."""
         may_hide = not self.is_unedited and bool(self.guard.options.networks)
-        if self.step is None and (self.latest.hides_forward if self.latest else may_hide):
+        if self.step is None and ((self.latest.hides_forward if self.latest else may_hide) or self._needs_screen()):
             self.begin_unseen_step()
+
+    def _needs_screen(self) -> bool:
+        """Whether the batch has a NaN label, which the loop may make one-hot on a GPU before it calls a network."""
+        if context := self.latest and self.latest.run.context:
+            may_assert = context.model.parts.is_on_device
+        else:
+            may_assert = not self.is_unedited and torch.accelerator.is_available()
+        return may_assert and torch.is_grad_enabled() and has_non_finite_target(self.batches.current)
 
     def begin_unseen_step(self) -> OpenStep:
         return self._begin(self.latest or self._models.new(), [], ())

@@ -41,6 +41,10 @@ class Parts:
     counters: list[Any] = field(default_factory=list)
     wrappers: list[Any] = field(default_factory=list)
 
+    @property
+    def is_on_device(self) -> bool:
+        return any(device.type != "cpu" for device in self.devices)
+
     def buffers(self) -> list[Tensor | None]:
         """The tensor in each slot now. A scripted module's table has no `get`."""
         return [table[key] if key in table else None for table, key in self.slots]  # noqa: SIM401

@@ -65,7 +65,7 @@ class BatchCheck:
         A batch on the host is checked there. One on the device costs a read, and is checked only if the run's first
         step called such a kernel.
         """
-        if all(device.type == "cpu" for device in self._parts.devices):
+        if self._parts.devices and not self._parts.is_on_device:  # With none, the step has yet to call a network.
             return nullcontext()
         arrays = [leaf for _, leaf in islice(leaves(batch), _MOST_LEAVES) if can_be_non_finite(leaf)]
         on_device = {id(leaf): leaf for leaf in arrays if isinstance(leaf, Tensor) and not leaf.is_cpu}

@@ -27,8 +27,9 @@ from monai_nanguard.step.context import StepContext
 from monai_nanguard.step.exceptions import in_short, must_propagate, release_frames, reports_non_finite
 from monai_nanguard.step.optimizer_hooks import OptimizerHooks
 from monai_nanguard.step.result import Measures, Outcome, StepResult, Update
+from monai_nanguard.step.screen import screen_probabilities
 from monai_nanguard.step.symptoms import Kind, Symptom
-from monai_nanguard.tensors.fused import Probe, device_is_lost, non_finite
+from monai_nanguard.tensors.fused import Numbers, Probe, device_is_lost, non_finite
 from monai_nanguard.tensors.nests import batch_versions, tensors_in
 from monai_nanguard.torch_compat import parameters_of
 
@@ -129,6 +130,7 @@ class Step:
         self.is_vetoed = self.raised = self.ended_window = self.must_veto = False
         self.ends_program = self._in_backward = self._has_zeroed = False
         self._zeroed: list[Tensor] = []
+        self._kernels: list[tuple[str, Numbers]] = []
         self.unrecoverable_error: Exception | None = None
         self.result: StepResult
 
@@ -149,6 +151,8 @@ class Step:
                     self._scalers.install(undo)
                     hooks.intercept(undo, torch.autograd, "backward", self._backward)
                     self._zeroed = self._requests.apply_cures(undo)
+                if self._model.parts.is_on_device:
+                    screen_probabilities(undo, lambda name, flag: self._kernels.append((name, self.probe.copy(flag))))
                 with self.context.batches.screen(self.info.batch, None if self.info.has_output else self._note_kernel):
                     yield self
         except _RaisedElsewhere as signal:
@@ -313,6 +317,10 @@ class Step:
         flags = [self.probe.copy(self._zeroed.pop()) for _ in range(len(self._zeroed))]
         self.probe.read()
         self._has_zeroed |= any(flag.values[0] for flag in flags)
+        while self._kernels:
+            name, was_given_nan = self._kernels.pop()
+            if was_given_nan.values[0]:
+                self._note_kernel(name)
         self.outputs.settle()
 
     def _check_gradients(self, gradients: Gradients) -> bool:
