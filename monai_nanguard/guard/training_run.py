@@ -87,6 +87,7 @@ class TrainingRun:
         self._deliveries: list[Delivery] = []
         self._needs_cleaning = self.must_skip_bad_batch = False
         self._stall_can_end = self._has_blank_alert = False
+        self._hides_updates = False  # The weights move and no optimizer is called, as in the replay of a CUDA graph.
         self._finite_scores = self._bad_scores = 0
         self._stop_request: tuple[str, Incident] | None = None
         self._announced: str | None = None
@@ -117,6 +118,12 @@ class TrainingRun:
     def is_alone(self) -> bool:
         """Whether it is known that no other rank trains the same networks."""
         return self.context is not None and self.context.ranks.size == 1
+
+    @property
+    def _is_graphed(self) -> bool:
+        """Whether the model has an optimizer whose updates Python never sees."""
+        has_optimizers = self.context is not None and bool(self.context.model.parts.optimizers)
+        return has_optimizers and self._hides_updates and not self._has_reached_optimizer
 
     def prepare(self) -> StepContext:
         """Return the `StepContext`, which is built only at the first step, since a run may first load weights."""
@@ -274,6 +281,8 @@ class TrainingRun:
             self._start_history(is_whole=False)
         if result.is_bad or self.recorder.tally.steps % _SEARCH_EVERY == 0:
             self.context.copies.search()
+        if not (result.is_bad or self._has_reached_optimizer or result.reached_optimizer):
+            self._hides_updates |= self._loaded.have_moved(norms)
         action = self._action_for(result, again, watch)
         self._loaded.note(None if action else norms)
         return action
@@ -373,7 +382,7 @@ class TrainingRun:
         assert self.context is not None
         guard, tally = self.guard, self.recorder.tally
         self._snapshots.take_first(result.iteration, self._trend)
-        has_optimizers = bool(self.context.model.parts.optimizers)
+        has_optimizers = bool(self.context.model.parts.optimizers) and not self._is_graphed
         is_due = self._snapshots.is_due and (result.reached_optimizer or not has_optimizers)
         self._snapshots.count_good_step()
         if is_due:
@@ -450,7 +459,8 @@ class TrainingRun:
             self._stopping.is_finite = decision.restore or not fault.ruined
             self._stopping.for_bad_step(incident, decision.reason, snapshot)
             return "stopped"
-        action, outcome = decision.action, messages.of_put_back(put_back)
+        action = "rolled_back" if snapshot and self._is_graphed else decision.action  # There no update can be vetoed.
+        outcome = messages.of_put_back(put_back)
         if snapshot:
             outcome = messages.of_rollback(snapshot.iteration, guard.counters, before)
         elif result.update_applied:

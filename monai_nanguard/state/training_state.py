@@ -263,6 +263,10 @@ class LoadedWeights:
         self._first_norms = self._norms = norms
         return sum(map(operator.ne, versions, self._versions)) / len(versions)
 
+    def have_moved(self, norms: Sequence[float] | None) -> bool:
+        """Whether these norms, from the end of a step, differ from those before it."""
+        return norms is not None and len(norms) == len(self._norms) and list(norms) != list(self._norms)
+
     def are_usable(self, norms: Sequence[float]) -> bool:
         """Whether weights of these norms can come from a load."""
         return all(new < _HARMED * (old + 1) for new, old in zip(norms, self._norms, strict=False))
