@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -70,9 +71,13 @@ def has_half_weights(networks: Sequence[nn.Module], only_trained: bool = False) 
 def in_float32(networks: Sequence[nn.Module]) -> Iterator[None]:
     """Switch off every autocast region and cast to half, and stand float32 copies in for half-precision weights."""
 
+    thread = threading.get_ident()
+
     def enter_disabled(enter: Callable[..., Any], region: torch.autocast) -> Any:
         with undoing() as restore:
-            torch_compat.switch_off_autocast(restore, region)
+            # On a GPU, a checkpointed function is computed again on autograd's own thread.
+            if threading.get_ident() == thread or torch_compat.running_node():
+                torch_compat.switch_off_autocast(restore, region)
             return enter(region)
 
     with undoing() as undo, ExitStack() as stack:
@@ -87,6 +92,6 @@ def in_float32(networks: Sequence[nn.Module]) -> Iterator[None]:
                         slots[name] = copies.setdefault(id(tensor), wide)
         for kind in open_autocasts():
             stack.enter_context(torch.autocast(kind, enabled=False))
-        hooks.intercept(undo, torch.autocast, "__enter__", enter_disabled)
+        hooks.intercept(undo, torch.autocast, "__enter__", enter_disabled, on_all_threads=True)
         stack.enter_context(_NoHalfCasts())
         yield
