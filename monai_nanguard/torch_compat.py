@@ -5,6 +5,7 @@ tests/test_torch_compat.py holds torch to this contract, and `check_torch` tells
 
 from __future__ import annotations
 
+import math
 import traceback
 import weakref
 from collections import defaultdict
@@ -260,8 +261,12 @@ def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
-def collectives_so_far(group: Any) -> int:
-    return group._get_sequence_number_for_group()
+def collectives_so_far(group: Any) -> float:
+    """NaN for MPI and plugins, which do not count. It equals no other count, so any code may have had a collective."""
+    try:
+        return group._get_sequence_number_for_group()
+    except RuntimeError:
+        return math.nan
 
 
 def is_joining(wrapper: Any) -> bool:

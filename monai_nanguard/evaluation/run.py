@@ -205,14 +205,14 @@ class EvaluationRun:
             return output, Attempt(watch.result, again)
         return output, self._attempt(watch.result, check, again)
 
-    def _collectives(self) -> int | None:
+    def _collectives(self) -> float | None:
         """A count of this rank's collectives, or `None` where a change would not show that the step has its own."""
         if world_size() == 1 or self.talks_to_ranks:
             return None
         wrappers = self.context.model.parts.wrappers
         if any(wrapper.will_sync_module_buffers() for wrapper in wrappers):  # Once, after training.
             return None
-        return int(torch_compat.collectives_so_far(dist.group.WORLD))
+        return torch_compat.collectives_so_far(dist.group.WORLD)
 
     def _attempt(self, result: StepResult, check: PredictionCheck, again: ReplayableStep | NoReplay) -> Attempt:
         fault = result.fault

@@ -75,7 +75,7 @@ class Passes:
         self._wrappers = wrappers
         self._known: set[tuple[_Event, ...]] = set()
         self._events: list[_Event] = []
-        self._collectives = 0
+        self._collectives = 0.0
         self._is_inside = False
         modules = (module for wrapper in wrappers for module in wrapper.modules())
         self._has_sync_batch_norm = any(isinstance(module, nn.SyncBatchNorm) for module in modules)
@@ -92,7 +92,7 @@ class Passes:
         if self._events and len(self._known) < _MOST_KNOWN:
             self._known.add(tuple(self._events))
 
-    def _count(self) -> int:
+    def _count(self) -> float:
         return torch_compat.collectives_so_far(self._wrappers[0].process_group)
 
     @contextmanager

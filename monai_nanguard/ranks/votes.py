@@ -106,7 +106,8 @@ class Ranks:
 
     def _device(self) -> torch.device:
         accelerator = torch.accelerator.current_accelerator()
-        if accelerator is None or "gloo" in dist.get_backend(self._group):
+        is_on_host = self._own_device is None and "nccl" not in dist.get_backend(self._group)
+        if accelerator is None or is_on_host or any(name in dist.get_backend(self._group) for name in ("gloo", "mpi")):
             return torch.device("cpu")
         return self._own_device or torch.device(accelerator.type, torch.accelerator.current_device_index())
 
