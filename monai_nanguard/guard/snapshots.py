@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +15,7 @@ from torch.nn.parameter import is_lazy
 from monai_nanguard.finite.detectors import Trend
 from monai_nanguard.logs import logger
 from monai_nanguard.options import Options
+from monai_nanguard.ranks.votes import ranks_sharing_host
 from monai_nanguard.state.copies import NetworkCopies
 from monai_nanguard.state.snapshot import Snapshot, content_of, load, loaded, rebuilt_with, to_host
 from monai_nanguard.state.training_state import TrainingState, state_of
@@ -177,7 +177,7 @@ class Snapshots:
             # Before its first step an optimizer has no moments, and most will have two for each weight.
             moments = _bytes(leaf for _, leaf in leaves(list(state_of(optimizer).values())))
             size += moments or 2 * _bytes(parameters_of(optimizer))
-        needed, memory = size * _KEPT * int(os.environ.get("LOCAL_WORLD_SIZE") or 1), host_memory()
+        needed, memory = size * _KEPT * ranks_sharing_host(), host_memory()
         if needed <= memory / 4:
             return None
         return f"Snapshots would take {needed / 2**30:.3g} GiB of this host's {memory / 2**30:.3g} GiB of memory"

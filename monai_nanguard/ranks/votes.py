@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -26,6 +28,17 @@ def own_rank() -> int:
 
 def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def ranks_sharing_host() -> int:
+    """How many ranks this host runs. Lightning's launcher and `mp.spawn` do not say, and start one for each GPU."""
+    for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"):
+        if os.environ.get(name, "").isdigit():
+            return int(os.environ[name])
+    # SLURM may show each of its tasks only one GPU.
+    tasks = re.match(r"\d+", os.environ.get("SLURM_TASKS_PER_NODE", "1"))
+    devices = torch.accelerator.device_count() if torch.accelerator.is_available() else world_size()
+    return min(world_size(), max(devices, int(tasks[0]) if tasks else 1))
 
 
 def shared_job(own: str) -> str | None:
