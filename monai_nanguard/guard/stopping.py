@@ -103,7 +103,7 @@ class Stopping:
         self, incident: Incident, reason: str, restored: Snapshot | None = None, is_lost: bool = False
     ) -> None:
         iteration = restored.iteration if restored else incident.iteration - 1
-        saved = {} if self.is_repeat else self._save_last_good(iteration, is_lost)
+        saved = {} if self.is_repeat else self._save_last_good(iteration, is_lost, only_names=is_lost)
         goes_on = not (is_lost or self.stops_alone) and (self.is_repeat or self.spares_program)
         self.is_held = goes_on and self._is_plain_loop
         outcome = messages.of_stop(reason, restored.iteration if restored else None, self.is_finite, bool(saved))
@@ -117,6 +117,9 @@ class Stopping:
         if self._is_plain_loop and self.context and not is_lost and self._guard.options.policy != "stop":
             self._guard.last_stop = fingerprint_of(self.context.model)
         self._recorder.record(incident, self._guard.log)
+        # After a CUDA error, NCCL's watchdog aborts the process at any moment. So the small record went first.
+        if is_lost and "last_good_file" in saved and (failure := self._save_last_good(iteration, True).get("outcome")):
+            logger.warning(failure)
 
     def save_after_error(self, iteration: int) -> None:
         if "last_good_file" in (saved := self._save_last_good(iteration, False)):
@@ -139,7 +142,7 @@ class Stopping:
                 snapshot.saved_as = folder.save(f"before_{iteration}.pt", content)
         return snapshot.saved_as
 
-    def _save_last_good(self, iteration: int, is_lost: bool) -> dict[str, Any]:
+    def _save_last_good(self, iteration: int, is_lost: bool, only_names: bool = False) -> dict[str, Any]:
         """Write `last_good.pt`. Returns evidence for the incident: where the file is, or why there is no file."""
         folder, context, snapshots = self._guard.log.folder, self.context, self.snapshots
         if (
@@ -154,6 +157,8 @@ class Stopping:
         snapshot = None if is_good else snapshots.newest
         if not (model.parts.networks or model.parts.optimizers) or not (is_good or snapshot):
             return {"outcome": "There is no finite state or snapshot to write to last_good.pt."}
+        if only_names:
+            return {"last_good_file": folder.next_name("last_good.pt"), "output_dir": str(folder.path)}
         content = {"iteration": snapshot.iteration if snapshot else iteration, "guard": self._guard.state_dict()}
         try:
             name = folder.save("last_good.pt", {**content, **checkpoint_of(model, snapshot, is_lost)})

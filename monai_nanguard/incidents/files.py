@@ -82,6 +82,10 @@ class OutputFolder:
             self._warn(error)
             return None
 
+    def next_name(self, name: str) -> str:
+        """The name that `save` would now give to a file at the top of the folder."""
+        return next(path.name for path in _numbered(self.path / name) if not os.path.lexists(path))
+
     def append(self, kind: str, rank: int, record: Mapping[str, Any]) -> None:
         """Add a line to this rank's file of a kind of record. It names patients, so other users cannot read it."""
         line = json.dumps({"format": FORMAT, **strict(record)}, allow_nan=False).encode() + b"\n"
@@ -136,10 +140,13 @@ def write_atomically(
         temporary.unlink(missing_ok=True)
 
 
+def _numbered(path: Path) -> Iterator[Path]:
+    return (path.with_stem(f"{path.stem}_{number}") if number > 1 else path for number in count(1))
+
+
 def _take_free_name(finished: Path, wanted: Path) -> Path:
     """Give a finished file the first free name. A link fails if another process has just taken that name."""
-    for number in count(1):
-        target = wanted if number == 1 else wanted.with_stem(f"{wanted.stem}_{number}")
+    for target in _numbered(wanted):
         try:
             os.link(finished, target)
             break
