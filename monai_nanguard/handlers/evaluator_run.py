@@ -73,7 +73,8 @@ class EvaluatorRun:
         """Let copies of the metrics take a batch with a NaN label, so that one that cannot fails inside the step."""
         engine = self.engine
         if has_non_finite_target(batch):
-            owners = (handler.owner for handler in internals.handlers(engine, Events.ITERATION_COMPLETED))
+            handlers = internals.handlers(engine, Events.ITERATION_COMPLETED)
+            owners = [getattr(handler.unfiltered, "__self__", None) for handler in handlers]
             with patched(engine.state, "output", output):
                 for metric in (owner for owner in owners if isinstance(owner, Metric)):
                     try:

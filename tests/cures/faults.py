@@ -62,7 +62,8 @@ def squared(pred, target):
 
 
 def in_other_units(pred, target):
-    return ((error(pred, target) * 1000).square() + 1).sqrt().square().mean() / 1e6
+    errors = error(pred, target) * 1000
+    return (errors * errors + 1).sqrt().square().mean() / 1e6
 
 
 def distance(pred, target, epsilon=0.0):

@@ -30,6 +30,15 @@ def make_net(device, layers=1, width=4):
     return nn.Sequential(nn.Conv2d(1, width, 1), *middle, nn.Conv2d(width, 2, 1)).to(device)
 
 
+class Compilable(nn.Sequential):
+    """The compiler starts on no `forward` of torch's own."""
+
+    def forward(self, x):
+        for layer in self:
+            x = layer(x)
+        return x
+
+
 def make_batches(count, side=8, device="cpu", **spoiled):
     generator, batches = torch.Generator().manual_seed(0), []
     for number in range(1, count + 1):
