@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 from monai_nanguard import GuardedInferer, NanGuard, StepGuard, guard_training
 from monai_nanguard.incidents.files import read_runs
 from tests.device.test_explaining import only_incident
-from tests.device.test_training import LOSSES, make_batches, make_net, train
+from tests.device.test_training import LOSSES, Compilable, make_batches, make_net, train
 from tests.explain.faults import Apply
 from tests.support import NAN, actions, assert_identical, is_finite, nan_gradient, state_of, without
 
@@ -38,6 +38,7 @@ def findings(guard):
 def test_a_real_assert_leaves_an_incident_and_the_newest_snapshot(cuda, how, tmp_path):
     code = (
         "from tests.device.test_training import *\n"
+        "torch.backends.cudnn.deterministic = True\n"
         f"train({how!r}, make_net('cuda'), make_batches(8, label=(6, 5.0)), LOSSES['gather'],"
         f" output_dir={str(tmp_path)!r}, snapshot_every=2)"
     )
@@ -91,7 +92,7 @@ def test_an_overflow_under_monais_amp_is_told_from_other_faults(cuda):
     SupervisedTrainer(
         cuda, 1, make_batches(1), net, Adam(net.parameters()), mse, amp=True, train_handlers=[guard]
     ).run()
-    evaluator_guard = NanGuard()
+    evaluator_guard = NanGuard(policy="skip")  # The default would compute the case again in float32.
     SupervisedEvaluator(cuda, make_batches(1), net, amp=True, val_handlers=[evaluator_guard]).run()
     for incident in (*guard.incidents, evaluator_guard.incidents[0]):
         assert (incident.cause, incident.origin.op) == ("precision", "mul")
@@ -126,15 +127,18 @@ def test_fused_attention_is_no_origin(cuda, backend):
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_a_compiled_network_skips_and_does_not_recompile(cuda, mode, how):
     def run(how, batches):
+        """The guard swallows an error inside a bad step, so the graphs are counted."""
         torch.compiler.reset()
-        net = make_net(cuda)
+        torch._dynamo.utils.counters.clear()
+        net = Compilable(*make_net(cuda))
         net.compile(mode=mode, dynamic=False)
-        with torch._dynamo.config.patch(error_on_recompile=True):
-            return train(how, net, batches, squares)
+        return *train(how, net, batches, squares), torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
     batches = make_batches(7, image=(5, NAN))
-    guard, state = run(how, batches)
-    assert_identical(state, run(None, without(batches, {5}))[1])
+    guard, state, graphs = run(how, batches)
+    _, unguarded, unguarded_graphs = run(None, without(batches, {5}))
+    assert_identical(state, unguarded)
+    assert graphs == unguarded_graphs == 1
     assert findings(guard) == [(5, "skipped", "bad_input", ["5b"])]
 
 
