@@ -12,6 +12,7 @@ NAMES = (
     "transforms",
     "loading",
     "steps",
+    "launch_bound",
     "scripts",
     "inference",
     "explanation",

@@ -87,6 +87,25 @@ def read_norms(tensors):
     return torch.stack(torch._foreach_norm(tensors)).tolist()
 
 
+class BareChecks:
+    """The floor for a guard that can undo a step: one copy of the buffers, and the norms of gradients and weights."""
+
+    def __init__(self, network):
+        self._weights, buffers = list(network.parameters()), list(network.buffers())
+        groups = [[one for one in buffers if one.dtype == dtype] for dtype in {one.dtype for one in buffers}]
+        self._buffers = [([one.clone() for one in group], group) for group in groups]
+
+    def before_step(self):
+        for copies, buffers in self._buffers:
+            torch._foreach_copy_(copies, buffers)
+
+    def before_update(self):
+        read_norms([weight.grad for weight in self._weights if weight.grad is not None])
+
+    def after_update(self):
+        read_norms(self._weights)
+
+
 class Stopwatch:
     def __init__(self):
         self.seconds = 0.0
