@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from itertools import islice
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ from monai_nanguard.tensors.values import count_non_finite
 _WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 HALF = (torch.float16, torch.bfloat16)
 LARGEST_NORM = 1.8e19  # Beyond this gradient norm, Adam's second moment overflows float32 and stays Inf.
+_LARGEST_STACKED, _MOST_STACKS, _MOST_LISTS = 1024, 2, 256
+_stacks: dict[object, tuple[list[list[int]], list[int]]] = {}
 
 
 def non_finite_kinds(array: object) -> str | None:
@@ -54,19 +56,44 @@ class Probe:
         self._queued: dict[torch.device, list[tuple[Tensor, Numbers, Sequence[int]]]] = {}
 
     def norms(self, tensors: Sequence[Tensor]) -> Numbers:
-        """Each floating-point tensor's norm, in two operations per device and dtype."""
+        """Each floating-point tensor's norm, in a number of operations that does not grow with the tensors."""
         numbers = Numbers(len(tensors))
         if not tensors:
             return numbers
         with torch.no_grad(), torch_compat.without_subclasses():
-            dense: list[Any] = [t if t.layout is torch.strided else bare(t, stored_only=True) for t in tensors]
-            for (_, dtype), places in torch_compat.by_device_and_dtype(dense).items():
+            rest = self._queue_stacks(tensors, numbers)
+            dense: list[Any] = [tensors[place] for place in rest]
+            dense = [t if t.layout is torch.strided else bare(t, stored_only=True) for t in dense]
+            for (_, dtype), places in torch_compat.by_device_and_dtype(dense).items() if dense else ():
                 group = dense if len(places) == len(dense) else [dense[place] for place in places]
                 if dtype not in _WIDE and dtype not in HALF:
                     group = [tensor.float() for tensor in group]
                 norms = torch_compat.norms(group, torch.float32 if dtype in HALF else None)
-                self._queue(torch.stack(tuple(norms)), numbers, places)
+                self._queue(torch.stack(tuple(norms)), numbers, [rest[place] for place in places])
         return numbers
+
+    def _queue_stacks(self, tensors: Sequence[Tensor], numbers: Numbers) -> Sequence[int]:
+        """Queue the norms of small tensors of one shape as those of one stack. Returns the places of the others.
+
+        A result for each bias would cost the host more than all the arithmetic. Finding the stacks costs as much, so
+        they are kept for the next list that looks alike. Where they do not fit it, `stack` raises.
+        """
+        if len(tensors) < 2 or tensors[0].is_nested or tensors[-1].is_nested:
+            return range(len(tensors))
+        key = len(tensors), tensors[0].shape, tensors[-1].shape, tensors[0].dtype, tensors[0].device
+        if key not in _stacks:
+            if len(_stacks) >= _MOST_LISTS:
+                _stacks.clear()
+            _stacks[key] = _stacks_of(tensors)
+        stacks, rest = _stacks.get(key) or ((), range(len(tensors)))
+        try:
+            rows = [_norms_of_rows(itemgetter(*places)(tensors)) for places in stacks]
+        except (RuntimeError, TypeError):
+            _stacks.pop(key, None)
+            return range(len(tensors))
+        for norms, places in zip(rows, stacks, strict=True):
+            self._queue(norms, numbers, places)
+        return rest
 
     def total(self, tensor: Tensor) -> Numbers:
         """A floating-point tensor's sum, the cheapest proof that all of it is finite."""
@@ -93,14 +120,39 @@ class Probe:
             with torch.no_grad(), torch_compat.without_subclasses():
                 values = iter(torch.cat([part for part, _, _ in parts]).tolist())
             for _, numbers, places in parts:
-                if len(places) == len(numbers.values):
-                    numbers.values = list(islice(values, len(places)))
-                else:
-                    for place in places:
-                        numbers.values[place] = next(values)
+                own = numbers.values
+                for place, value in zip(places, values, strict=False):
+                    own[place] = value
 
     def _queue(self, vector: Tensor, numbers: Numbers, places: Sequence[int]) -> None:
         self._queued.setdefault(vector.device, []).append((vector, numbers, places))
+
+
+def _can_stack(tensor: Tensor) -> bool:
+    return (
+        tensor.layout is torch.strided
+        and not tensor.is_nested
+        and tensor.ndim > 0
+        and 0 < tensor.numel() <= _LARGEST_STACKED
+    )
+
+
+def _stacks_of(tensors: Sequence[Tensor]) -> tuple[list[list[int]], list[int]]:
+    """The places of the small tensors of the most frequent shapes, for each shape, and the places of all others."""
+    alike: dict[object, list[int]] = {}
+    for place, tensor in enumerate(tensors):
+        if _can_stack(tensor) and (tensor.dtype in _WIDE or tensor.dtype in HALF):
+            alike.setdefault((tensor.shape, tensor.dtype, tensor.device), []).append(place)
+    stacks = [places for places in sorted(alike.values(), key=len)[-_MOST_STACKS:] if len(places) > 1]
+    return stacks, sorted(set(range(len(tensors))).difference(*stacks))
+
+
+def _norms_of_rows(tensors: Sequence[Tensor]) -> Tensor:
+    if not _can_stack(tensors[0]):
+        raise TypeError("These tensors are sparse, or too large to be copied.")
+    rows = torch.stack(tuple(tensors))
+    dtype = torch.float32 if rows.dtype in HALF else None
+    return torch.linalg.vector_norm(rows, dim=tuple(range(1, rows.ndim)), dtype=dtype)
 
 
 def confirmed(tensors: Sequence[Tensor], norms: Numbers) -> list[Tensor]:
