@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -57,6 +58,7 @@ class StepStart:
         self.parts = parts
         self._buffers: list[Tensor | None] = []
         self._layout: list[object] = []
+        self._fitted: list[Tensor] = []
         self._copies: dict[int, Tensor] = {}
         self._groups: list[list[int]] = []
         self._scalers: list[tuple[Any, list[Tensor]]] = []
@@ -81,12 +83,19 @@ class StepStart:
         if first == len(buffers):
             return
         with torch.no_grad(), torch_compat.without_subclasses():
-            layout = self._layout[:first] + list(map(_layout, buffers[first:]))
-            if layout != self._layout:
-                self._allocate(layout, first)
+            if first or not self._fits(buffers):
+                layout = self._layout[:first] + list(map(_layout, buffers[first:]))
+                if layout != self._layout:
+                    self._allocate(layout, first)
+                self._fitted = list(buffers) if len(self._copies) == len(buffers) else []
             for group in self._groups:
                 if slots := [slot for slot in group if slot >= first] if first else group:
                     torch_compat.copy_all([self._copies[slot] for slot in slots], [buffers[slot] for slot in slots])
+
+    def _fits(self, buffers: list[Any]) -> bool:
+        """Whether these are the tensors that the copies were made for, and none has been resized in place."""
+        is_same = len(buffers) == len(self._fitted) and all(map(operator.is_, buffers, self._fitted))
+        return is_same and all(map(Tensor.is_same_size, buffers, self._copies.values()))
 
     def _allocate(self, layout: list[object], first: int) -> None:
         self._layout = layout

@@ -66,6 +66,7 @@ class TrainingState:
         self._non_finite_by_design: set[int] = set()
         self._mask_slots: set[int] = set()
         self._slot_names: list[str] = []
+        self._checked: tuple[list[Tensor | None], int, dict[int, Tensor]] = [], 0, {}
         self._index()
         self._inspect_new_parts(0)
         self.finite_at_start = set(map(id, self.weights)) - set(map(id, non_finite(self.weights)))
@@ -152,16 +153,23 @@ class TrainingState:
         return non_finite(w for w in weights if not is_lazy(w) and id(w) not in self._non_finite_by_design)
 
     def checked_buffers(self) -> dict[int, Tensor]:
-        """The buffers that must stay finite, by slot."""
-        return {
-            slot: buffer
-            for slot, buffer in enumerate(self.parts.buffers())
-            if buffer is not None
-            and slot not in self._mask_slots
-            and not is_lazy(buffer)
-            and (buffer.is_floating_point() or buffer.is_complex())
-            and not buffer.is_meta
-        }
+        """The buffers that must stay finite, by slot. They are sorted out anew only when one has been replaced."""
+        buffers, (known, masks, checked) = self.parts.buffers(), self._checked
+        is_same = (len(known), masks) == (len(buffers), len(self._mask_slots)) and all(
+            map(operator.is_, known, buffers)
+        )
+        if self._is_lazy or not is_same:
+            checked = {
+                slot: buffer
+                for slot, buffer in enumerate(buffers)
+                if buffer is not None
+                and slot not in self._mask_slots
+                and not is_lazy(buffer)
+                and (buffer.is_floating_point() or buffer.is_complex())
+                and not buffer.is_meta
+            }
+            self._checked = ([] if self._is_lazy else buffers), len(self._mask_slots), checked
+        return checked
 
     def is_statistic(self, slot: int) -> bool:
         """Whether a buffer holds running statistics, which nobody makes non-finite on purpose."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import islice
 from typing import Any
 
@@ -87,8 +87,11 @@ class Gradients:
     """The gradients that some parameters have now. Their norm is known once the probe has been read."""
 
     def __init__(self, parameters: Iterable[Tensor], probe: Probe) -> None:
-        found = [(parameter, gradient) for parameter in parameters if (gradient := parameter.grad) is not None]
-        self._parameters, self._gradients = [pair[0] for pair in found], [pair[1] for pair in found]
+        self._parameters = list(parameters)
+        self._gradients: list[Any] = [parameter.grad for parameter in self._parameters]
+        if any(gradient is None for gradient in self._gradients):
+            self._parameters = [parameter for parameter in self._parameters if parameter.grad is not None]
+            self._gradients = [gradient for gradient in self._gradients if gradient is not None]
         self._norms = probe.norms(self._gradients)
         self._scale = 1.0
 
@@ -286,9 +289,9 @@ class StateCheck:
 
 
 def _lowest(tensors: list[Tensor], probe: Probe) -> list[Numbers]:
-    groups = torch_compat.by_device_and_dtype(tensors).values() if tensors else ()
-    flat = ([tensors[i] for i in places if tensors[i].ndim == 1 and tensors[i].numel()] for places in groups)
-    return [probe.copy(torch.cat(group).min()) for group in flat if group]
+    with suppress(RuntimeError):  # Nearly always they are vectors on one device.
+        return [probe.copy(torch.cat(tensors).min())] if tensors else []
+    return [probe.copy(tensor.min()) for tensor in tensors if tensor.numel()]
 
 
 def check_now(model: TrainingState) -> StateCheck:
