@@ -48,12 +48,19 @@ _EVERY_THREAD, _NOBODY = object(), object()
 
 
 class _Thread(threading.local):
-    """`scope` marks the handlers that hear this thread. `is_guarded` says whether `guard_training` covers it."""
+    """What the patches know of one thread.
+
+    Attributes:
+        scope: Marks the handlers that hear this thread.
+        is_guarded: Whether `guard_training` covers it.
+        bypassed: The patch whose calls go straight to torch for now.
+    """
 
     def __init__(self) -> None:
         self.scope = object()
         self.owner: object = None
         self.is_guarded = False
+        self.bypassed: object = None
 
 
 _thread = _Thread()
@@ -105,7 +112,7 @@ class _Patch:
         @skip_frame_in_compile
         def routed(*args: Any, **kwargs: Any) -> Any:
             call = original
-            if not is_compiling():
+            if not is_compiling() and _thread.bypassed is not self:
                 scope = _thread.scope
                 for own, handler in self.handlers:
                     if own is scope or (own is _EVERY_THREAD and scope is not _NOBODY):
@@ -178,6 +185,8 @@ def _add_handler(
                 patch.uninstall()
 
     undo.append(remove)
+    if _thread.bypassed is patch:
+        end_bypass()
     patch.handlers = (entry, *patch.handlers) if innermost else (*patch.handlers, entry)
     patch.install()
 
@@ -200,6 +209,18 @@ def intercept(
         if patch is None or not (patch.handlers or vars(owner)[name] in (patch.original, patch.routed)):
             patch = _patches[owner, name] = _Patch(owner, name)
         _add_handler(undo, patch, handler, _EVERY_THREAD if on_all_threads else None, innermost)
+
+
+@skip_frame_in_compile
+def bypass(owner: Any, name: str) -> None:
+    """For the only handler of a function: skip it in the calls inside its own, until `end_bypass` or a new handler."""
+    patch = _patches[owner, name]
+    _thread.bypassed = patch if len(patch.handlers) == 1 else None
+
+
+@skip_frame_in_compile
+def end_bypass() -> None:
+    _thread.bypassed = None
 
 
 def intercept_when_imported(undo: list[Undo], module: str, kind: str, name: str, handler: Callable[..., Any]) -> None:

@@ -54,7 +54,8 @@ def check_torch(names: Sequence[str] = _PRIVATE_NAMES) -> None:
         )
 
 
-check_torch(("_disable_dynamo", "_C._dynamo.eval_frame.set_code_exec_strategy"))  # Decorators need these on import.
+_SKIP_CODE = "skip_code" if torch.__version__ < "2.7.0a0" else "set_code_exec_strategy"
+check_torch(("_disable_dynamo", f"_C._dynamo.eval_frame.{_SKIP_CODE}"))  # Decorators need these on import.
 
 
 # Tensors
@@ -291,8 +292,11 @@ def never_compiled(function: F) -> F:
 def skip_frame_in_compile(function: F) -> F:
     """The compiler does not start on this function, and still compiles what it calls."""
     frames: Any = torch._C._dynamo.eval_frame
-    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-    frames.set_code_exec_strategy(function.__code__, strategy)
+    if _SKIP_CODE == "skip_code":
+        frames.skip_code(function.__code__)
+    else:
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        frames.set_code_exec_strategy(function.__code__, strategy)
     return function
 
 
@@ -319,7 +323,7 @@ def is_being_traced() -> bool:
 
 @cache
 def _device_types() -> tuple[str, ...]:
-    accelerator = torch.accelerator.current_accelerator()
+    accelerator = accelerator_in_use()
     known = accelerator is not None and torch.amp.is_autocast_available(accelerator.type)
     return ("cpu", accelerator.type) if accelerator and known else ("cpu",)
 
@@ -336,3 +340,10 @@ def under_float16() -> bool:
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def accelerator_in_use() -> torch.device | None:
+    try:
+        return torch.accelerator.current_accelerator()
+    except RuntimeError:  # torch 2.6 raises if there is none.
+        return None

@@ -94,6 +94,8 @@ class LoopListener:
         noted = self._before_module(module, args, kwargs)
         resume_trace = finder.arithmetic.pause() if finder.arithmetic else None
         finder.depth += 1
+        if not self._retried:  # A network may call thousands of modules, and none of them is news.
+            hooks.bypass(nn.Module, "__call__")
         try:
             if id(module) in self._retried:
                 output = self._call_with_retry(call, module, args, kwargs)
@@ -106,6 +108,7 @@ class LoopListener:
         finally:
             finder.depth -= 1
             self._retried, self._noted = frozenset(), None
+            hooks.end_bypass()
             if resume_trace:
                 resume_trace()
         self._after_module(module, noted, args, output)
@@ -140,12 +143,14 @@ class LoopListener:
 
     def _note_call(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         finder = self.finder
+        earlier_step = finder.step
         if network := finder.networks.of(module):
             finder.calls_network(module, network, args)
         recording, noted = finder.recording, None
         if finder.guard.options.explain and (finder.step or (network and finder.may_feed_step(network))):
             recording.frozen += [module] * (finder.step is None)
-            noted = recording.note_call(module, args, kwargs)
+            start = finder.step.watch.context.start if finder.step and finder.step is not earlier_step else None
+            noted = recording.note_call(module, args, kwargs, random=start.random if start else None)
         if network and finder.guard.options.policy == "rollback" and torch_compat.under_float16():
             self._retried, self._noted = self._retries.targets(module), noted
         return noted

@@ -75,9 +75,19 @@ class Recording:
         return self.module_calls >= _MOST_MODULE_CALLS or len(self._calls) >= _MOST_CALLS
 
     def note_call(
-        self, function: Callable[..., Any], args: Any, kwargs: Any, draws: bool = True
+        self,
+        function: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
+        draws: bool = True,
+        random: RandomState | None = None,
     ) -> _RecordedCall | None:
-        """Record a call before it runs. Afterwards, pass the returned record and the call's output to `note_result`."""
+        """Record a call before it runs. Afterwards, pass the returned record and the call's output to `note_result`.
+
+        Args:
+            draws: Whether the call may draw random numbers.
+            random: The random state, if it has just been copied anyway.
+        """
         if self.is_full:
             return None
         self.module_calls += isinstance(function, nn.Module)
@@ -94,7 +104,8 @@ class Recording:
             return given[path].tensor if given[path].needs_gradient else leaf
 
         arguments = map_leaves((args, kwargs), change)
-        random = RandomState(list({item.tensor.device for item in given.values()})) if draws else None
+        if draws and random is None:
+            random = RandomState(list({item.tensor.device for item in given.values()}))
         call = _RecordedCall(
             function, arguments, given, open_autocasts(), torch.is_grad_enabled(), random, _source(), {}
         )

@@ -118,7 +118,7 @@ class Ranks:
         return values
 
     def _device(self) -> torch.device:
-        accelerator = torch.accelerator.current_accelerator()
+        accelerator = torch_compat.accelerator_in_use()
         is_on_host = self._own_device is None and "nccl" not in dist.get_backend(self._group)
         if accelerator is None or is_on_host or any(name in dist.get_backend(self._group) for name in ("gloo", "mpi")):
             return torch.device("cpu")

@@ -63,13 +63,13 @@ class StepStart:
         self._groups: list[list[int]] = []
         self._scalers: list[tuple[Any, list[Tensor]]] = []
         self._counters: list[tuple[dict[str, Any], dict[str, Any]]] = []
-        self._random: RandomState | None = None
+        self.random: RandomState | None = None
 
     def save(self, for_replay: bool) -> StepStart:
         self._buffers, self._scalers = [], []
         self.save_new_parts()
         if for_replay:
-            self._random = RandomState(self.parts.devices, self.parts.generators)
+            self.random = RandomState(self.parts.devices, self.parts.generators)
             self._counters = [(vars(counter), dict(vars(counter))) for counter in self.parts.counters]
         return self
 
@@ -143,8 +143,8 @@ class StepStart:
     def rewind(self) -> None:
         """Call `restore`, and also put back the random number generators and the counters, for a replay."""
         self.restore()
-        if self._random:
-            self._random.restore()
+        if self.random:
+            self.random.restore()
         for table, content in self._counters:
             refill(table, content)
 
