@@ -26,8 +26,9 @@ def caplog(caplog):
 
 
 @pytest.fixture
-def no_older_optimizer():
-    """Hide what other tests have left alive, since the guard takes a program with an optimizer for one that trains."""
+def fresh_program():
+    """Hide what other tests have left: an optimizer marks a training program, and a StepGuard follows loaders."""
+    gc.collect()
     gc.freeze()
     yield
     gc.unfreeze()

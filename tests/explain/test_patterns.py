@@ -56,6 +56,7 @@ def test_chance_alone_seldom_makes_a_pattern():
 
 
 def test_a_long_run_estimates_the_rate_and_links_overflows_to_blank_inputs(caplog):
+    torch.manual_seed(0)
     net = nn.Linear(4, 1)
     optimizer, scaler = torch.optim.SGD(net.parameters(), 0.0), torch.amp.GradScaler("cpu", 16.0, growth_interval=9)
 
