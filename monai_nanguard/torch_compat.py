@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, partial
 from importlib import import_module
+from itertools import chain
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
@@ -103,7 +104,7 @@ def version_of(tensor: Tensor) -> int:
 def versions_of(tensors: Sequence[Tensor]) -> list[int]:
     """`version_of` for each of many weights."""
     try:
-        return [tensor._version for tensor in tensors]
+        return list(map(attrgetter("_version"), tensors))
     except RuntimeError:  # One was made in inference mode.
         return list(map(version_of, tensors))
 
@@ -310,7 +311,7 @@ def drop_fused_graphs(networks: Iterable[nn.Module]) -> None:
 
 def is_in_compiled_code(frame: Any) -> bool:
     """Whether this frame, or one that has called it, is the wrapper that `torch.compile` puts around code."""
-    while frame and not (frame.f_globals.get("__name__") == _DYNAMO and "compile" in frame.f_code.co_name):
+    while frame and not (frame.f_globals.get("__name__") == _DYNAMO and "callback" in frame.f_code.co_freevars):
         frame = frame.f_back
     return frame is not None
 
@@ -339,7 +340,7 @@ def under_float16() -> bool:
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
 
 
 def accelerator_in_use() -> torch.device | None:
