@@ -11,7 +11,7 @@ from functools import partial, wraps
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from monai_nanguard import torch_compat
 from monai_nanguard.imports import when_imported
@@ -111,12 +111,12 @@ class _Patch:
 
         @skip_frame_in_compile
         def routed(*args: Any, **kwargs: Any) -> Any:
-            call = original
-            if not is_compiling() and _thread.bypassed is not self:
-                scope = _thread.scope
-                for own, handler in self.handlers:
-                    if own is scope or (own is _EVERY_THREAD and scope is not _NOBODY):
-                        call = partial(handler, call)
+            if is_dynamo_compiling() or _thread.bypassed is self or is_compiling():
+                return original(*args, **kwargs)
+            call, scope = original, _thread.scope
+            for own, handler in self.handlers:
+                if own is scope or (own is _EVERY_THREAD and scope is not _NOBODY):
+                    call = partial(handler, call)
             return call(*args, **kwargs)
 
         self.routed = wraps(original)(routed)

@@ -6,6 +6,7 @@ import operator
 import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -48,7 +49,10 @@ class Parts:
 
     def buffers(self) -> list[Tensor | None]:
         """The tensor in each slot now. A scripted module's table has no `get`."""
-        return [table[key] if key in table else None for table, key in self.slots]  # noqa: SIM401
+        try:
+            return list(starmap(operator.getitem, self.slots))
+        except KeyError:
+            return [table[key] if key in table else None for table, key in self.slots]  # noqa: SIM401
 
 
 class StepStart:
@@ -59,6 +63,7 @@ class StepStart:
         self._buffers: list[Tensor | None] = []
         self._layout: list[object] = []
         self._fitted: list[Tensor] = []
+        self._sizes: list[int] = []
         self._copies: dict[int, Tensor] = {}
         self._groups: list[list[int]] = []
         self._scalers: list[tuple[Any, list[Tensor]]] = []
@@ -88,6 +93,7 @@ class StepStart:
                 if layout != self._layout:
                     self._allocate(layout, first)
                 self._fitted = list(buffers) if len(self._copies) == len(buffers) else []
+                self._sizes = list(map(Tensor.numel, self._fitted))
             for group in self._groups:
                 if slots := [slot for slot in group if slot >= first] if first else group:
                     torch_compat.copy_all([self._copies[slot] for slot in slots], [buffers[slot] for slot in slots])
@@ -95,7 +101,7 @@ class StepStart:
     def _fits(self, buffers: list[Any]) -> bool:
         """Whether these are the tensors that the copies were made for, and none has been resized in place."""
         is_same = len(buffers) == len(self._fitted) and all(map(operator.is_, buffers, self._fitted))
-        return is_same and all(map(Tensor.is_same_size, buffers, self._copies.values()))
+        return is_same and list(map(Tensor.numel, buffers)) == self._sizes
 
     def _allocate(self, layout: list[object], first: int) -> None:
         self._layout = layout

@@ -89,7 +89,7 @@ class Gradients:
     def __init__(self, parameters: Iterable[Tensor], probe: Probe) -> None:
         self._parameters = list(parameters)
         self._gradients: list[Any] = [parameter.grad for parameter in self._parameters]
-        if any(gradient is None for gradient in self._gradients):
+        if type(None) in map(type, self._gradients):
             self._parameters = [parameter for parameter in self._parameters if parameter.grad is not None]
             self._gradients = [gradient for gradient in self._gradients if gradient is not None]
         self._norms = probe.norms(self._gradients)
@@ -272,7 +272,7 @@ class StateCheck:
             else:
                 names.append(model.name_of_slot(slot))
         negative = []
-        if any(lowest.values[0] < 0 for lowest in self._lowest_variances):
+        if any(value < 0 for lowest in self._lowest_variances for value in lowest.values):
             negative = [model.name_of_slot(slot) for slot, variance in self._variances.items() if (variance < 0).any()]
         weights = list(map(model.name_of, self.bad_weights()))
         found = ((Kind.BUFFERS, names), (Kind.NEGATIVE_VARIANCE, negative), (Kind.WEIGHTS, weights))
@@ -290,7 +290,7 @@ class StateCheck:
 
 def _lowest(tensors: list[Tensor], probe: Probe) -> list[Numbers]:
     with suppress(RuntimeError):  # Nearly always they are vectors on one device.
-        return [probe.copy(torch.cat(tensors).min())] if tensors else []
+        return [probe.copy(torch.cat(tensors).amin(0, keepdim=True))] if tensors else []
     return [probe.copy(tensor.min()) for tensor in tensors if tensor.numel()]
 
 

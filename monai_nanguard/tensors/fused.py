@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from operator import itemgetter
 from typing import Any
 
@@ -103,13 +105,15 @@ class Probe:
             )
             if dense.is_complex():
                 return self.copy(dense.sum().abs())
+            if not dense.ndim and dense.dtype in _WIDE:
+                return self.copy(torch.stack((dense,)))
             return self.copy(dense.sum(dtype=None if dense.dtype in _WIDE else torch.float32))
 
     def copy(self, tensor: Tensor) -> Numbers:
         """The elements of a small real tensor."""
         numbers = Numbers(tensor.numel())
         with torch.no_grad(), torch_compat.without_subclasses():
-            flat = tensor.reshape(-1)
+            flat = tensor if tensor.ndim == 1 else tensor.reshape(-1)
             self._queue(flat if flat.dtype in _WIDE else flat.float(), numbers, range(len(flat)))
         return numbers
 
@@ -120,9 +124,10 @@ class Probe:
             with torch.no_grad(), torch_compat.without_subclasses():
                 values = iter(torch.cat([part for part, _, _ in parts]).tolist())
             for _, numbers, places in parts:
-                own = numbers.values
-                for place, value in zip(places, values, strict=False):
-                    own[place] = value
+                if len(places) == len(numbers.values):
+                    numbers.values = list(islice(values, len(places)))
+                else:
+                    deque(map(numbers.values.__setitem__, places, values), maxlen=0)  # A loop, at the speed of C.
 
     def _queue(self, vector: Tensor, numbers: Numbers, places: Sequence[int]) -> None:
         self._queued.setdefault(vector.device, []).append((vector, numbers, places))
