@@ -9,10 +9,10 @@ from benchmarks.machine import ON_GPU
 from benchmarks.peers import quietly
 from benchmarks.tables import table, verdict
 from benchmarks.timing import in_turn, milliseconds, ratio
-from benchmarks.trainers import ANOMALY, NO_GUARD, OURS, STABILITYGUARD, TOOLS, Trainer
+from benchmarks.trainers import ANOMALY, LOOP, NO_GUARD, NORMS, OURS, STABILITYGUARD, TOOLS, Trainer
 from monai_nanguard.guard.snapshots import Snapshots
 
-TARGET, VIT_TARGET = 0.01, 0.025
+TARGET = 1.25  # Times the own time of the norms alone.
 FINITE_TARGET = 0.005
 IGNORING, FINITE = '`NanGuard(finite_faults="ignore")`', "looking for finite faults, within `NanGuard()`"
 CONTROL = "no guard again, as a control"
@@ -21,13 +21,13 @@ INSEPARABLE = (ANOMALY, STABILITYGUARD)
 
 
 def run(quick):
-    yield measure(trainers.unet(quick), quick, TARGET, FINITE_TARGET)
-    yield measure(trainers.transformer(quick), quick, VIT_TARGET)
+    yield measure(trainers.unet(quick), quick, FINITE_TARGET)
+    yield measure(trainers.transformer(quick), quick)
     if ON_GPU:
-        yield measure(trainers.large_unet(quick), quick, TARGET, FINITE_TARGET)
+        yield measure(trainers.large_unet(quick), quick, FINITE_TARGET)
 
 
-def measure(workload, quick, target=None, finite_target=None):
+def measure(workload, quick, finite_target=None):
     # 100 steps hold one snapshot, as any 100 steps of a long run do.
     rounds, few = (3, 2) if quick else (100, 15)
     with TemporaryDirectory() as log_dir, quietly():
@@ -38,7 +38,8 @@ def measure(workload, quick, target=None, finite_target=None):
             trainer.work.seconds = trainer.whole.seconds = 0.0
         with patch.object(Snapshots, "take", autospec=True, side_effect=Snapshots.take) as snapshots:
             times = in_turn(runs, few)
-            for tool, more in in_turn({tool: runs[tool] for tool in (NO_GUARD, OURS, IGNORING)}, rounds - few).items():
+            closest = {tool: runs[tool] for tool in (NO_GUARD, OURS, IGNORING, NORMS, LOOP)}
+            for tool, more in in_turn(closest, rounds - few).items():
                 times[tool] += more
         shares = {tool: mean(times[tool]) / mean(times[NO_GUARD]) if ON_GPU else own_share(runs[tool]) for tool in runs}
         for trainer in runs.values():
@@ -50,7 +51,11 @@ def measure(workload, quick, target=None, finite_target=None):
     for tool in (*TOOLS, CONTROL):
         paired = ratio(times[tool], times[NO_GUARD][: len(times[tool])])
         own = shares[tool] - shares[NO_GUARD]
-        goal = f"at most {target:.1%}: {verdict(own <= target)}" if target and tool == OURS else ""
+        goal = ""
+        if tool == OURS:
+            times_norms = own / (shares[NORMS] - shares[NO_GUARD])
+            goal = f"{times_norms:.2f}× the norms alone, of at most {TARGET}×: {verdict(times_norms <= TARGET)}"
+            goal += f"; below the `isfinite` loop: {verdict(shares[OURS] < shares[LOOP])}"
         rows.append((tool, len(times[tool]), paired.as_overhead(), "" if tool in INSEPARABLE else f"{own:+.2%}", goal))
     own = shares[OURS] - shares[IGNORING]
     goal = f"at most {finite_target:.1%}: {verdict(own <= finite_target)}" if finite_target else ""
