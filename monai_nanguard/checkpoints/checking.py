@@ -29,10 +29,12 @@ class DamagedCheckpoint(Exception):
 
 @dataclass(frozen=True)
 class TensorFinding:
-    """A tensor with NaN or Inf, or a running variance with negative values. Each number counts elements.
+    """A tensor with NaN or Inf, a running variance with negative values, or huge weights. Each number counts elements.
 
     Attributes:
         kind: "weight" is also every tensor that is not shown to be one of the others.
+        huge: The finite values of a kernel or matrix that float16 cannot hold. Trained ones stay far below that,
+            and a few such layers in a row overflow float32 too.
     """
 
     tensor: StoredTensor
@@ -40,6 +42,7 @@ class TensorFinding:
     nan: int
     inf: int
     negative: int
+    huge: int
 
     @property
     def is_fault(self) -> bool:
@@ -101,16 +104,20 @@ def check(path: Path) -> Checkpoint:
 def _examine(tensor: StoredTensor, stream: IO[bytes]) -> TensorFinding | None:
     if not (tensor.dtype.is_floating_point or tensor.dtype.is_complex):
         return None
-    nan = inf = negative = 0
+    nan = inf = negative = huge = 0
+    is_kernel = tensor.key.endswith("weight") and len(tensor.shape) > 1 and tensor.owner != "optimizer"
     for part in tensor.parts(stream):
         if not values.all_finite(part):
             counts = values.count_non_finite(part)
             nan, inf = nan + counts[0], inf + counts[1]
         if tensor.key == "running_var":
             negative += values.count_where(part, lambda block: (block < 0) & (block > -math.inf))
-    if not (nan or inf or negative):
+        if is_kernel and not values.fits_half(part):
+            huge += values.count_where(part, values.beyond_half)
+    if not (nan or inf or negative or huge):
         return None
-    return TensorFinding(tensor, _kind(tensor, bool(nan), stream), nan, inf, negative)
+    totals = (count * tensor.repeats for count in (nan, inf, negative, huge))
+    return TensorFinding(tensor, _kind(tensor, bool(nan), stream), *totals)
 
 
 def _kind(tensor: StoredTensor, has_nan: bool, stream: IO[bytes]) -> Kind:

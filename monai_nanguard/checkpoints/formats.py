@@ -83,11 +83,23 @@ def _read_zip(stream: IO[bytes]) -> Any:
 
         if "data.pkl" not in members:
             raise UnknownFormat("it is a zip archive that was not written by torch.save")
+        _verify_checksums(archive)
         if (read("byteorder").decode() if "byteorder" in members else "little") != sys.byteorder:
             raise UnknownFormat("it was written on a machine of another byte order")
         if "constants.pkl" in members:  # TorchScript, which moves the weights there when it freezes a module.
             return {"module": read_pickle("data"), "constants": read_pickle("constants")}
         return read_pickle("data")
+
+
+def _verify_checksums(archive: zipfile.ZipFile) -> None:
+    """Lost bytes often read as zeros, which are finite. torch writes a checksum of 0 if it is told to compute none."""
+    for member in (member for member in archive.infolist() if member.CRC):
+        with archive.open(member) as content:
+            try:
+                while content.read(CHUNK_BYTES):
+                    pass
+            except zipfile.BadZipFile:
+                raise OSError(f"the checksum of {member.filename.partition('/')[2]} is wrong") from None
 
 
 def _data_start(stream: IO[bytes], member: zipfile.ZipInfo) -> int:

@@ -1,4 +1,4 @@
-"""TensorFinding the tensors in what a checkpoint holds, and reading or overwriting their values a part at a time."""
+"""Finding the tensors in what a checkpoint holds, and reading or overwriting their values a part at a time."""
 
 from __future__ import annotations
 
@@ -51,23 +51,37 @@ class StoredTensor:
         """The number of elements."""
         return math.prod(self.shape)
 
+    @property
+    def repeats(self) -> int:
+        """How often an expanded tensor shows each value that it stores."""
+        return math.prod(length for stride, length in zip(self.strides, self.shape, strict=True) if not stride)
+
+    def _axes(self) -> list[tuple[int, int]]:
+        """The stride and length of each axis, the slowest first, so that no value is met twice."""
+        axes = sorted((axis for axis in zip(self.strides, self.shape, strict=True) if axis[0]), reverse=True)
+        return axes if math.prod(length for _, length in axes) <= _span(axes) else [(1, _span(axes))]
+
     def parts(self, stream: IO[bytes]) -> Iterator[torch.Tensor]:
-        """Tensors that hold each of the values once, in no particular shape."""
+        """Tensors that hold each of the stored values once, in no particular shape."""
         return (part for _, _, part in self._read(stream))
 
-    def fill(self, stream: IO[bytes], value: float) -> None:
-        """Overwrite the values in the file. Other views of the storage keep theirs."""
+    def fill(self, stream: IO[bytes], value: float, where: torch.Tensor | None = None) -> None:
+        """Overwrite all values in the file, or those that `where` marks in the order of `parts`."""
+        done = 0
         for start, memory, part in self._read(stream):
-            part.fill_(value)
+            if where is None:
+                part.fill_(value)
+            else:
+                part.masked_fill_(where[done : done + part.numel()].view(part.shape), value)
+            done += part.numel()
             stream.seek(start)
             stream.write(memory)
 
     def _read(self, stream: IO[bytes]) -> Iterator[tuple[int, bytearray, torch.Tensor]]:
         if not self.size:
             return
-        axes = sorted(zip(self.strides, self.shape, strict=True), reverse=True)
         width = self.dtype.itemsize
-        for offset, part in _split(self.offset, axes, CHUNK_BYTES // width):
+        for offset, part in _split(self.offset, self._axes(), CHUNK_BYTES // width):
             if offset < 0 or (offset + _span(part)) * width > self.storage.size:
                 raise EOFError(f"{self.name} reaches beyond its storage")
             start, memory = self.storage.start + offset * width, bytearray(_span(part) * width)

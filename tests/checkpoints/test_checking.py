@@ -129,7 +129,9 @@ class MakesAFolder:
 def test_pickled_code_is_not_run(nanguard, is_zip):
     layer = nn.BatchNorm1d(2)
     layer.running_mean[0] = NAN
-    torch.save({"net": layer.state_dict(), "hook": MakesAFolder()}, "a.pt", _use_new_zipfile_serialization=is_zip)
+    optimizer = {"state": {0: {"exp_avg": torch.zeros(2)}}, "param_groups": []}
+    content = {"net": layer.state_dict(), "optimizer": optimizer, "hook": MakesAFolder()}
+    torch.save(content, "a.pt", _use_new_zipfile_serialization=is_zip)
     assert nanguard("checkpoint", "a.pt").status == 1 and nanguard("checkpoint", "a.pt", "--repair", "b.pt").status == 0
     assert not Path("was_run").exists()
     torch.load("b.pt", weights_only=False)
@@ -214,3 +216,32 @@ def test_a_plain_loops_counter_outranks_the_time_of_a_copy(nanguard, counter):
         torch.save({"model": make_net().state_dict(), counter: number}, f"{number}.pt")
     os.utime("10.pt", (1, 1))
     assert nanguard("checkpoint", "9.pt", "10.pt").out.endswith(f"checkpoint: 10.pt ({counter} 10)\n")
+
+
+@pytest.mark.parametrize("has_checksums", [True, False])
+def test_lost_bytes_fail_the_checksum_if_the_file_has_one(nanguard, has_checksums):
+    weights = torch.rand(4096) + 1
+    torch.serialization.set_crc32_options(has_checksums)
+    try:
+        torch.save({"weight": weights}, "model.pt")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert nanguard("checkpoint", "model.pt").status == 0
+    Path("model.pt").write_bytes(Path("model.pt").read_bytes().replace(weights[:999].numpy().tobytes(), bytes(3996)))
+    status, out, _ = nanguard("checkpoint", "model.pt")
+    assert (status, "checksum" in out) == (has_checksums, has_checksums)
+
+
+def test_weights_that_are_too_large_to_compute_with_are_not_the_ones_to_resume_from(nanguard):
+    for epoch, size in enumerate([1.0, 1e3, 1e12]):
+        state = {"0.weight": torch.full((4, 4), size), "0.bias": torch.full((4,), 1e6)}
+        torch.save({"epoch": epoch, "model": state}, f"{epoch}.pt")
+    status, out, _ = nanguard("checkpoint", "0.pt", "1.pt", "2.pt")
+    assert status == 1 and "16 beyond 65,504 of 16" in out and "Newest sound checkpoint: 1.pt" in out
+
+
+@pytest.mark.parametrize("strides", [(0, 0), (1, 0), (1, 1)])
+def test_an_expanded_tensor_is_judged_by_its_storage(nanguard, strides):
+    values = torch.ones(2 * 10**6).index_fill(0, torch.tensor(0), torch.nan)
+    torch.save({"table": values.as_strided((10**6, 10**6), strides)}, "model.pt")
+    assert " NaN of 1,000,000,000,000 (weight)" in nanguard("checkpoint", "model.pt").out
