@@ -80,7 +80,7 @@ def _describe(checkpoint: Checkpoint, limit: int | None) -> None:
 
 
 def _line(finding: TensorFinding) -> str:
-    counts = {"NaN": finding.nan, "Inf": finding.inf, "negative": finding.negative}
+    counts = {"NaN": finding.nan, "Inf": finding.inf, "negative": finding.negative, "beyond 65,504": finding.huge}
     found = " and ".join(f"{count:,} {name}" for name, count in counts.items() if count)
     kind = finding.kind if finding.is_fault else f"no fault, taken for a {finding.kind}"
     return f"{finding.tensor.name}: {found} of {finding.tensor.size:,} ({kind})"
@@ -91,6 +91,11 @@ def _refusal(checkpoint: Checkpoint) -> str:
     kinds = {fault.kind for fault in beyond_repair(checkpoint)}
     if "weight" in kinds:
         return "Bad weights cannot be repaired: what they had learned is lost. Use an earlier checkpoint."
+    if "running statistic" in kinds:
+        return (
+            "It has no optimizer state, so a copy would be used for inference, and would predict wrongly with reset "
+            "running statistics. Use an earlier checkpoint, or repair one that you can resume training from."
+        )
     if kinds:
         return "The state of this kind of optimizer cannot be repaired. Load only the weights, with a new optimizer."
     return ""
@@ -110,7 +115,7 @@ def _repair(checkpoint: Checkpoint, target: Path) -> int:
     )
     _say(f"Wrote {target}." if checkpoint.faults else f"Wrote {target}, an exact copy: there was nothing to repair.")
     if layers:
-        _say(f"  Reset the running statistics of {counted(layers, 'layer')}.")
+        _say(f"  Reset the bad channels in the running statistics of {counted(layers, 'layer')}.")
     if parameters:
         _say(f"  Reset all moments of {counted(parameters, 'parameter')}.")
     if layers:

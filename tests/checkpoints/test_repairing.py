@@ -62,7 +62,7 @@ def test_the_copy_is_sound_and_loads_and_the_input_is_untouched(nanguard, save):
 def test_what_was_bad_starts_afresh_and_all_else_goes_on(nanguard, kind, key, options):
     assert nanguard("checkpoint", by_torch(*spoiled(kind, key, **options)), "--repair", "copy.pt").status == 0
     net, optimizer = trained(kind, **options)
-    net[1].reset_running_stats()
+    net[1].running_mean[2], net[1].running_var[2] = 0.0, 1.0
     optimizer.state[net[0].weight] = kind(net.parameters(), lr=0.01, **options).state[net[0].weight]
     repaired = resumed("copy.pt", kind, **options)
     for batch in make_batches(3):
@@ -89,9 +89,10 @@ def test_the_copy_predicts_well_once_it_has_trained(nanguard):
 
 def test_a_view_is_reset_without_its_neighbours(nanguard):
     flat = torch.tensor([NAN, 2, 3, 4, 5, 6])
-    torch.save({"running_mean": flat[::3], "running_var": flat[1::3], "weight": flat[2::3]}, "flat.pt")
+    net = {"running_mean": flat[::3], "running_var": flat[1::3], "weight": flat[2::3]}
+    torch.save({"net": net, "state": {0: {"exp_avg": torch.zeros(2)}}, "param_groups": []}, "flat.pt")
     assert nanguard("checkpoint", "flat.pt", "--repair", "copy.pt").status == 0
-    assert [tensor.tolist() for tensor in torch.load("copy.pt", mmap=True).values()] == [[0, 0], [1, 1], [3, 6]]
+    assert [tensor.tolist() for tensor in torch.load("copy.pt")["net"].values()] == [[0, 4], [1, 5], [3, 6]]
 
 
 def test_bad_weights_are_refused(nanguard):
@@ -125,3 +126,19 @@ def test_no_file_is_ever_overwritten(nanguard):
         assert status == 2 and "Choose another" in err
     assert "takes one checkpoint" in nanguard("checkpoint", path, "other.pt", "--repair", "copy.pt").err
     assert [file.read_bytes() for file in Path().iterdir()] == [before] * 4
+
+
+def test_only_the_bad_channels_of_running_statistics_are_reset(nanguard):
+    net, optimizer = trained(optim.Adam)
+    wanted = {key: value.clone() for key, value in net.state_dict().items()}
+    net[1].running_mean[2], net[1].running_var[5] = NAN, -1.0
+    wanted["1.running_mean"][[2, 5]], wanted["1.running_var"][[2, 5]] = 0.0, 1.0
+    assert nanguard("checkpoint", by_torch(net, optimizer), "--repair", "copy.pt").status == 0
+    assert_identical(resumed("copy.pt")[0].state_dict(), wanted)
+
+
+def test_running_statistics_are_not_repaired_in_a_file_that_is_for_inference(nanguard):
+    torch.save(spoiled()[0].state_dict(), "model.pt")
+    assert "--repair" not in nanguard("checkpoint", "model.pt").out
+    status, out, _ = nanguard("checkpoint", "model.pt", "--repair", "copy.pt")
+    assert status == 1 and "no optimizer state" in out and not os.path.exists("copy.pt")
