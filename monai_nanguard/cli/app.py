@@ -80,14 +80,14 @@ def scan(
     ] = None,
     bundle: Annotated[
         list[str] | None,
-        typer.Option(metavar="CONFIG", help="Run this bundle's training data through its preprocessing. Repeatable."),
+        typer.Option(metavar="CONFIG", help="Run this bundle's datasets through their preprocessing. Repeatable."),
     ] = None,
     settings: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="Override a config value, such as dataset_dir. Repeatable."),
     ] = None,
     dataset: Annotated[
-        str | None, typer.Option(metavar="ID", help="The bundle's dataset to scan, if not the one that it trains on.")
+        str | None, typer.Option(metavar="ID", help="Scan only this dataset of the bundle, named by its id.")
     ] = None,
     draws: Annotated[int, typer.Option(metavar="N", help="Draws of the bundle's random transforms per case.")] = 4,
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write all findings to this file.")] = None,

@@ -11,7 +11,7 @@ from typing import Any
 
 from monai_nanguard.errors import ArgumentError, ArgumentTypeError
 from monai_nanguard.scan.cases import MAX_VOXELS
-from monai_nanguard.scan.plans import make_plan
+from monai_nanguard.scan.plans import joined, make_plan, not_covered
 from monai_nanguard.scan.result import ScanResult
 from monai_nanguard.scan.runner import run_plan
 from monai_nanguard.scan.sources.paths import find_cases
@@ -68,7 +68,7 @@ def scan_bundle(
     max_voxels: int = MAX_VOXELS,
     data_root: str | os.PathLike[str] | None = None,
 ) -> ScanResult:
-    """Scan a bundle's training data through its preprocessing, and any other `paths` as files."""
+    """Scan a bundle's training and validation data through their preprocessing, and any other `paths` as files."""
     _check_counts(draws, workers, max_voxels)
     from monai_nanguard.scan import bundles  # Here, since scanning files needs no torch.
     from monai_nanguard.scan.sources.datasets import take_apart
@@ -88,12 +88,16 @@ def scan_bundle(
             dataset = bundles.build_dataset(parser, dataset_id)
             if not len(take_apart(dataset)[0]):
                 raise ArgumentError(f"The bundle's dataset has no images. {bundles.describe_folders(parser)}")
+            validation, name = None, None if dataset_id else bundles.validation_dataset_id(parser)
+            if name and (other := bundles.build_dataset(parser, name)) is not dataset and len(take_apart(other)[0]):
+                validation = make_plan(other, None, draws, max_voxels, None)
+                also = not_covered(also, validation.cases)
             plan = make_plan(dataset, None, draws, max_voxels, None, also)
             listed = [member.path for case in plan.cases if not case.files_only for member in case.members]
             if listed and not any(map(os.path.lexists, listed)):
                 hint = bundles.describe_folders(parser)
                 raise ArgumentError(f"None of the bundle's files exists; the first is {listed[0]}. {hint}")
-            return run_plan(plan, workers)
+            return run_plan(joined(plan, validation) if validation else plan, workers)
     finally:
         sys.dont_write_bytecode = wrote_bytecode
 

@@ -20,6 +20,9 @@ from monai_nanguard.scan.output import spell_error
 TRAINER_IDS = ("train#trainer", "trainer")
 LOADER_IDS = ("train#dataloader", "train_dataloader", "train_loader", "dataloader", "data_loader")
 DATASET_IDS = ("train#dataset", "train_dataset", "train_ds", "dataset")
+_EVALUATOR_IDS = ("validate#evaluator", "evaluator", "validator", "val_evaluator")
+_VALIDATION_LOADER_IDS = ("validate#dataloader", "val_dataloader", "val_loader", "valid_dataloader", "valid_loader")
+_VALIDATION_DATASET_IDS = ("validate#dataset", "val_dataset", "val_ds", "valid_dataset", "valid_ds")
 PREPROCESSING_IDS = ("train#preprocessing", "train_transforms", "train_preprocessing", "preprocessing")
 
 
@@ -107,6 +110,13 @@ def training_dataset_id(parser: ConfigParser) -> str | None:
     """The dataset that feeds the trainer, or else one with a usual id."""
     loader = follow(parser, first_id(parser, TRAINER_IDS), "train_data_loader") or first_id(parser, LOADER_IDS)
     return follow(parser, loader, "dataset") or first_id(parser, DATASET_IDS)
+
+
+def validation_dataset_id(parser: ConfigParser) -> str | None:
+    """The dataset that feeds the evaluator, or else one with a usual id."""
+    evaluator = first_id(parser, _EVALUATOR_IDS)
+    loader = follow(parser, evaluator, "val_data_loader") or first_id(parser, _VALIDATION_LOADER_IDS)
+    return follow(parser, loader, "dataset") or first_id(parser, _VALIDATION_DATASET_IDS)
 
 
 def build_dataset(parser: ConfigParser, name: str | None = None) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 from monai_nanguard.errors import ArgumentError
 from monai_nanguard.scan.cases import Case
 from monai_nanguard.scan.file_job import check_files
+from monai_nanguard.scan.result import Harvest
 from monai_nanguard.scan.sources.paths import find_cases
 from monai_nanguard.scan.sources.records import cases_of_rows
 from monai_nanguard.scan.sources.tasks import with_tasks
@@ -26,6 +27,26 @@ class ScanPlan:
     job: Job
     cases: Sequence[Case]
     draws: int = 0
+
+
+def joined(first: ScanPlan, second: ScanPlan) -> ScanPlan:
+    """One plan for the cases of both, each with its own job."""
+    job = partial(_run_either, first.job, second.job, len(first.cases))
+    return ScanPlan(job, [*first.cases, *second.cases], max(first.draws, second.draws))
+
+
+def _run_either(first: Job, second: Job, count: int, number: int) -> Harvest:
+    if number < count:
+        return first(number)
+    harvest = second(number - count)
+    harvest.summaries = [summary._replace(case=number) for summary in harvest.summaries]
+    return harvest
+
+
+def not_covered(cases: Sequence[Case], known: Sequence[Case]) -> list[Case]:
+    """Those of `cases` that have a file which none of the `known` ones has."""
+    paths = {os.path.abspath(member.path) for case in known for member in case.members}
+    return [case for case in cases if any(os.path.abspath(member.path) not in paths for member in case.members)]
 
 
 def make_plan(
@@ -52,9 +73,7 @@ def make_plan(
                 _item(case) if case.members and case.row else item for case, item in zip(cases, items, strict=True)
             ]
     cases = with_tasks(cases)
-    known = {os.path.abspath(member.path) for case in cases for member in case.members}
-    others = [case for case in also if any(os.path.abspath(member.path) not in known for member in case.members)]
-    cases = [*cases, *(case._replace(files_only=True) for case in others)]
+    cases = [*cases, *(case._replace(files_only=True) for case in not_covered(also, cases))]
     if not transforms and isinstance(items, list) and not any(map(_has_arrays, items)):
         return ScanPlan(partial(check_files, cases, max_voxels=max_voxels), cases)
     from monai_nanguard.scan.preprocessing.pipeline import PipelineJob
