@@ -19,13 +19,14 @@ _NEVER_DICOM = (".json", ".txt", ".csv", ".tsv", ".xml", ".md", ".py", ".yaml", 
 
 def split_suffix(path: str) -> tuple[str, str]:
     """A file's name without its image suffix, and that suffix in lower case, or `""` if it has none."""
-    name = os.path.basename(path.replace("\\", "/"))
-    parts = name.split(".")
-    for count in (2, 1):
-        stem, suffix = ".".join(parts[:-count]), "." + ".".join(parts[-count:]).lower()
-        if stem and suffix in _FORMATS:
-            return stem, suffix
-    return name, ""
+    # A list from Windows has backslashes between its folders. Elsewhere one may be a part of a name.
+    names = os.path.basename(path.replace("\\", "/")), os.path.basename(path)
+    for parts in (name.split(".") for name in names):
+        for count in (2, 1):
+            stem, suffix = ".".join(parts[:-count]), "." + ".".join(parts[-count:]).lower()
+            if stem and suffix in _FORMATS:
+                return stem, suffix
+    return names[0], ""
 
 
 def format_by_name(path: str) -> str | None:

@@ -6,6 +6,8 @@ import contextlib
 import importlib
 import multiprocessing
 import pickle
+from collections import defaultdict
+from collections.abc import Iterator
 
 from monai_nanguard.logs import logger
 from monai_nanguard.scan.cases import Case, case_name
@@ -15,9 +17,13 @@ from monai_nanguard.scan.plans import ScanPlan
 from monai_nanguard.scan.progress import progress
 from monai_nanguard.scan.ranks import Team, ranks_on_this_host
 from monai_nanguard.scan.result import Finding, Harvest, ScanResult, worst_first
+from monai_nanguard.scan.sources.roles import key_is_image
 from monai_nanguard.scan.summarizing import group_summaries
 from monai_nanguard.scan.workers import FORKS, Died, run_all, usable_cores
+from monai_nanguard.tensors.keys import is_target
 
+_ALL_BLANK = "Check the dataset's code and the range of its intensity scaling against the values in the files."
+_FEWEST_BLANK_SAMPLES = 8
 _DIED = "Open the case on its own. Either a file is damaged, or it needs more memory than this machine has."
 
 
@@ -42,8 +48,22 @@ def run_plan(plan: ScanPlan, workers: int | None) -> ScanResult:
     team.collect(whole, interrupted)
     groups = group_summaries(plan.cases, whole.summaries)
     whole.note(run_checks("check_dataset", plan.cases, groups))
+    whole.note(_blank_throughout(whole, plan.draws))
     findings = tuple(sorted(whole.findings, key=worst_first))
     return ScanResult(findings, len(whole.files), len(plan.cases), whole.scanned, plan.draws, whole.slices, groups)
+
+
+def _blank_throughout(whole: Harvest, draws: int) -> Iterator[Finding]:
+    """A blank crop is only a note on its case. If nearly every case has nothing else, the network sees no image."""
+    blank: dict[str | None, list[str]] = defaultdict(list)
+    for finding in whole.findings:
+        if (finding.kind, finding.severity, finding.share) == ("blank", "note", 1) and not is_target(finding.key or ""):
+            blank[finding.key].append(finding.file)
+    for key, files in blank.items():
+        if len(files) >= 0.95 * whole.scanned and len(files) * draws >= _FEWEST_BLANK_SAMPLES:
+            message = f"Every sample is blank, in {len(files):,} of {whole.scanned:,} cases."
+            severity = "error" if key is None or key_is_image(key) else "warning"
+            yield Finding(min(files), "blank", severity, message, _ALL_BLANK, key)
 
 
 def _prepare_workers(plan: ScanPlan, workers: int | None) -> int:

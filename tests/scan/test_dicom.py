@@ -55,11 +55,11 @@ def test_a_damaged_slice_is_named(tmp_path, keep):
     assert found(scan_dataset(tmp_path, workers=0)) == [("5.dcm", "unreadable", "error")]
 
 
-def test_a_single_sagittal_slice_has_no_bad_affine_but_a_time_series_has(tmp_path):
+def test_a_single_sagittal_slice_gets_a_warning_and_a_time_series_an_error(tmp_path):
     dicom_series(tmp_path / "sagittal", noise((12, 10, 1)) * 100, orientation=(0, 1, 0, 0, 0, -1))
     dicom_series(tmp_path / "cine", noise() * 100, step=(0, 0, 0))
     result = scan_dataset(tmp_path, workers=0)
-    assert found(result) == [("cine", "affine", "error")] and result.files == 2
+    assert found(result) == [("cine", "affine", "error"), ("0.dcm", "affine", "warning")] and result.files == 2
     assert "all 8 slices lie at one position" in result.findings[0].message
 
 

@@ -50,7 +50,8 @@ WRITERS = {
 def test_every_format_gives_the_same_finding(tmp_path, name):
     WRITERS[name](tmp_path / name, spoiled())
     result = scan_dataset(tmp_path, workers=0)
-    assert found(result) == [(name, "nan", "error")]
+    needs_reader = name.endswith((".mgz", ".hdr", ".nhdr", ".tif"))
+    assert found(result) == [(name, "nan", "error")] + [(name, "unreadable", "warning")] * needs_reader
     assert "6 of 960 voxels are NaN, within [2:5, 3:5, 4:5]" in result.findings[0].message
 
 

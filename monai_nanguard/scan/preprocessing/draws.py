@@ -14,10 +14,10 @@ from monai.transforms.traits import RandomizableTrait
 
 from monai_nanguard.errors import BadVolumeError, causes
 from monai_nanguard.scan.cases import Case
-from monai_nanguard.scan.checks.voxels import OVERFLOW
+from monai_nanguard.scan.checks.voxels import OVERFLOW, UPRIGHT_SLICE
 from monai_nanguard.scan.output import sentence, spell_error
 from monai_nanguard.scan.preprocessing.labels import PARTED
-from monai_nanguard.scan.readers.nifti import TO_NIFTI
+from monai_nanguard.scan.readers.volumes import NAME_THE_READER
 from monai_nanguard.scan.result import Finding, Harvest
 from monai_nanguard.scan.slices import Slice, cut
 from monai_nanguard.scan.sources.records import cell_texts
@@ -122,8 +122,11 @@ class Draws:
         if finding.kind == "half_range" and self._loaded and len(self._compose.transforms):
             return None  # What counts is the range that the network gets.
         loads = bool(self._loaded) and len(self._compose.transforms) > 0 and not self._error
-        if loads and finding.kind == "unreadable" and (finding.severity == "error" or finding.advice == TO_NIFTI):
+        needs_reader = finding.advice.startswith(NAME_THE_READER)
+        if loads and finding.kind == "unreadable" and (finding.severity == "error" or needs_reader):
             return None  # The pipeline has a reader or a way to the file that the scan lacks.
+        if loads and finding.advice == UPRIGHT_SLICE:
+            return None
         if finding.advice == OVERFLOW and loads and finding.key in self._loaded and finding.key not in self._stories:
             return None  # It loads in float64.
         if finding.kind == "mismatch" and self._aligned and finding.advice != PARTED:

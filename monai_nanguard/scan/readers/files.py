@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 
 from monai_nanguard.scan.cases import Member
-from monai_nanguard.scan.formats import format_by_name, is_dicom
+from monai_nanguard.scan.formats import format_by_name, is_dicom, split_suffix
 from monai_nanguard.scan.readers.arrays import read_blosc2, read_numpy
 from monai_nanguard.scan.readers.dicom import read_dicom
 from monai_nanguard.scan.readers.metaimage import read_metaimage
@@ -14,14 +14,24 @@ from monai_nanguard.scan.readers.nifti import read_nibabel
 from monai_nanguard.scan.readers.nrrd import read_nrrd
 from monai_nanguard.scan.readers.pictures import read_picture
 from monai_nanguard.scan.readers.volumes import (
+    NAME_THE_READER,
     Reading,
     Unreadable,
     Volume,
     as_float32,
     explain_failure,
+    itk_is_installed,
 )
+from monai_nanguard.scan.result import Finding
 
 MISSING = "Correct the path or restore the file, or take the case off the list."
+_MGH = (".mgh", ".mgz")
+# MONAI's readers can load these, but do not claim their suffixes. If itk is installed, its reader tries any file.
+_NEEDS_READER = {
+    **dict.fromkeys((*_MGH, ".hdr", ".hdr.gz", ".img", ".img.gz"), "NibabelReader"),
+    **dict.fromkeys((".tif", ".tiff"), "PILReader"),
+    ".nhdr": "NrrdReader",
+}
 _READERS: dict[str | None, Callable[[Member, int], Iterator[Reading]]] = {
     "nibabel": read_nibabel,
     "numpy": read_numpy,
@@ -44,6 +54,9 @@ def read_volumes(member: Member, max_voxels: int) -> Iterator[Reading]:
         for item in reader(member, max_voxels):
             item = as_float32(item) if isinstance(item, Volume) else item  # The wider array is freed here.
             yield item
+        if (name := _NEEDS_READER.get(suffix := split_suffix(path)[1])) and (suffix in _MGH or not itk_is_installed()):
+            message = f"LoadImage chooses no reader for a {suffix} file by itself, and raises on it."
+            yield Finding(path, "unreadable", "warning", message, f'{NAME_THE_READER} reader="{name}".')
     except Exception as error:  # Damaged files make readers raise almost anything.
         yield explain_failure(error)
 

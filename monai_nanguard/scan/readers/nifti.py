@@ -23,6 +23,7 @@ from monai_nanguard.scan.output import spell_spacing
 from monai_nanguard.scan.readers.inflate import GZIP_ERRORS, open_gzip
 from monai_nanguard.scan.readers.volumes import (
     INSTALL,
+    NAME_THE_READER,
     REPLACE,
     Reading,
     Unreadable,
@@ -38,7 +39,6 @@ from monai_nanguard.tensors.memory import bare
 _BEST_GZIP_RATIO = 1032
 # nibabel reads these, but MONAI's NibabelReader raises on their headers.
 _UNLOADABLE = {".mnc": "MINC", ".mnc.gz": "MINC", ".par": "PAR/REC", ".head": "AFNI"}
-TO_NIFTI = "Convert it to NIfTI, or give LoadImage a reader that can load it."
 _SAVE_AGAIN = "Save it again with nibabel.Nifti1Image(voxels, affine), which makes the header's fields agree."
 
 
@@ -55,7 +55,7 @@ def read_nibabel(member: Member, max_voxels: int) -> Iterator[Reading]:
         yield Finding(path, "unreadable", "warning", message, REPLACE)
     if name := _UNLOADABLE.get(split_suffix(path)[1]):
         message = f"MONAI has no reader of its own for {name}, so expect LoadImage to raise on it."
-        yield Finding(path, "unreadable", "warning", message, TO_NIFTI)
+        yield Finding(path, "unreadable", "warning", message, f"{NAME_THE_READER} a reader that can load it.")
     if isinstance(header, nibabel.Nifti1Header) and array.size and _take_the_form_that_fits(header):
         affine = header.get_best_affine()
         if not header["qform_code"]:

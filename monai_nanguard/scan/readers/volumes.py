@@ -15,6 +15,7 @@ from monai_nanguard.scan.result import Finding
 from monai_nanguard.tensors.values import finite_range
 
 REPLACE = "Copy or export the file again, or drop the case."
+NAME_THE_READER = "Convert it to NIfTI, or give LoadImage"
 OVERSIZED = "If the size is real, raise --max-voxels (max_voxels in Python). If not, the header is damaged."
 INSTALL = "Install the reader and scan again: these files were not checked."
 _PACKAGES = {"nrrd": "pynrrd", "PIL": "pillow"}
