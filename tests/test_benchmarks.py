@@ -27,7 +27,7 @@ def test_quick_mode_prints_the_tables_that_the_docs_show(tmp_path):
     assert done.returncode == 0, done.stderr
     sections = done.stdout.split("### ")[1:]
     shown = (ROOT / "docs/performance.md").read_text(encoding="utf-8").split("\n### ")[1:]
-    assert len(sections) == 19 and len(shown) == 2
+    assert len(sections) == 19 and len(shown) == 1
     assert {section.split()[0] for section in shown} <= {section.split()[0] for section in sections}
     written = (tmp_path / "all.md").read_text(encoding="utf-8").split("### ")[1:]
     assert [section.splitlines()[0] for section in written if section not in sections] == [

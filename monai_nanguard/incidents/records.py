@@ -120,7 +120,7 @@ class Incident:
             `"unstable_op"`, `"transient"` or `"unknown"`; with finite numbers, `"spike"`, `"collapse"` or `"stall"`.
         origin: The operation at fault, where one was found.
         samples: The samples at fault. `evidence["files"]` names the whole batch.
-        evidence: What was seen and tried, as JSON values. docs/incidents.md lists the keys.
+        evidence: What was seen and tried, as JSON values. docs/formats.md lists the keys.
         advice: What to change.
 
     Example:

@@ -1,4 +1,4 @@
-"""The stand-in does what docs/gpus.md says, so that a test which passes on it means something."""
+"""The stand-in does what docs/contributing.md says, so that a test which passes on it means something."""
 
 import copy
 import io

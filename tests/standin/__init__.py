@@ -1,4 +1,4 @@
-"""A stand-in accelerator, for testing without a GPU. docs/gpus.md says what it models and what it does not.
+"""A stand-in accelerator, for testing without a GPU. docs/contributing.md says what it models and what it does not.
 
 Loading it changes `torch.accelerator` for the whole process and cannot be undone, so it has a test run of its own:
 `pytest --device=standin`. A script calls `load()` before its first backward pass, and then uses the device `NAME`.
