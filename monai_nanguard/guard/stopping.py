@@ -25,8 +25,10 @@ from monai_nanguard.state.training_state import TrainingState
 from monai_nanguard.step.checks import is_usable
 from monai_nanguard.step.context import StepContext
 from monai_nanguard.step.exceptions import in_short
+from monai_nanguard.tensors.values import fits_half
 
 _MOST_BEFORE_FILES = 3
+_TOO_LARGE = "The saved weights have diverged, and there is no snapshot: resume from an earlier checkpoint of your own."
 _numbers = itertools.count()
 _identities: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
@@ -125,6 +127,8 @@ class Stopping:
         if "last_good_file" in (saved := self._save_last_good(iteration, False)):
             file = os.path.join(saved["output_dir"], saved["last_good_file"])
             logger.warning(printable(f"The program is ending with an exception. Its model is saved in {file}"))
+            if doubt := saved.get("outcome"):
+                logger.warning(doubt)
 
     def save_before(self, calm: int, iteration: int) -> str | None:
         """For an alert at `iteration`, write the last snapshot up to iteration `calm`. Returns the file's name."""
@@ -154,7 +158,8 @@ class Stopping:
             return {}
         model = context.model
         is_good = not is_lost and is_usable(model)
-        snapshot = None if is_good else snapshots.newest
+        has_diverged = is_good and not all(fits_half(weight) for weight in model.weights if weight.ndim > 1)
+        snapshot = None if is_good and not has_diverged else snapshots.newest
         if not (model.parts.networks or model.parts.optimizers) or not (is_good or snapshot):
             return {"outcome": "There is no finite state or snapshot to write to last_good.pt."}
         if only_names:
@@ -164,4 +169,5 @@ class Stopping:
             name = folder.save("last_good.pt", {**content, **checkpoint_of(model, snapshot, is_lost)})
         except Exception as error:  # The stop and its incident matter more.
             return {"outcome": f"last_good.pt could not be written ({in_short(error)})."}
-        return {"last_good_file": name, "output_dir": str(folder.path)} if name else {}
+        doubt = {"outcome": _TOO_LARGE} if has_diverged and not snapshot else {}
+        return {"last_good_file": name, "output_dir": str(folder.path), **doubt} if name else {}

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.optim import Adam
 
-from monai_nanguard import NanGuard, StepGuard, TrainingStopped
+from monai_nanguard import NanGuard, StepGuard, TrainingStopped, guard_training
 from tests.support import NAN, assert_identical, is_finite, make_batches, make_net, make_step, state_of, warnings_in
 
 
@@ -77,3 +77,16 @@ def test_on_incident_hears_of_each_and_cannot_end_the_run(caplog):
     assert [step(batch) is None for batch in make_batches(3, {1, 2})] == [True, True, False]
     assert heard == [(1, 1), (2, 2)]
     assert sum("on_incident raised" in message for message in warnings_in(caplog)) == 1
+
+
+@pytest.mark.parametrize("policy", ["rollback", "skip"])
+def test_weights_that_have_diverged_are_not_handed_over_as_good(policy, tmp_path):
+    net = make_net()
+    optimizer = torch.optim.SGD(net.parameters(), 0.01)
+    with pytest.raises(KeyError), guard_training(output_dir=tmp_path, policy=policy, finite_faults="ignore"):
+        for batch in make_batches(3):
+            make_step(net, optimizer)(batch)
+        net[0].weight.data.mul_(1e9)
+        raise KeyError("the script's own")
+    largest = torch.load(tmp_path / "last_good.pt")["networks"][0]["0.weight"].abs().max()
+    assert (largest < 10) == (policy == "rollback")
