@@ -221,7 +221,8 @@ class Spikes:
             usual = envelope.recent or (max(envelope.first, default=0.0) if large_update else 0.0)
             far = _FAR if envelope.recent else _SURE
             # No healthy loss falls by so much at once, so a few values are enough to show it.
-            if quantity == "loss" and envelope.first and value < -_SURE_LOSS * max(median(envelope.first), 1):
+            is_early_loss = quantity == "loss" and envelope.first and signals.gradients
+            if is_early_loss and value < -_SURE_LOSS * max(median(envelope.first), 1):
                 found.append(Spike(signals.step, quantity, name, median(envelope.first), value, sure=True))
                 continue
             if not 0 < far * usual < abs(value) or (quantity == "update" and not large_update):
