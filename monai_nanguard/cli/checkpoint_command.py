@@ -131,4 +131,5 @@ def _name_newest(sound: Sequence[Checkpoint]) -> None:
         return
     latest, counter = newest(sound)
     written = f"written {datetime.fromtimestamp(latest.modified):%Y-%m-%d %H:%M:%S}"
+    written = ", ".join([written, *(f"{name} {count}" for name, count in list(latest.counters.items())[:1])])
     _say(f"Newest sound checkpoint: {latest.path} ({f'{counter} {latest.counters[counter]}' if counter else written})")

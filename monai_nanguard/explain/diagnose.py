@@ -84,7 +84,7 @@ def _repeat(facts: Facts, known: _Known) -> Diagnosis:
         return replace(own, origin=diagnosis.origin, experiments=experiments)
     return replace(
         diagnosis,
-        finding=f"Same symptoms as iteration {known.iteration}, so not replayed. Then: {diagnosis.finding}",
+        finding=f"Same symptoms as iteration {known.iteration}, so not replayed. As there: {diagnosis.finding}",
         samples=samples_at(traits.batch, traits.blank if diagnosis.cause == "blank_input" else alone),
         experiments=experiments,
         reproduced=False,
