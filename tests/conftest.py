@@ -6,6 +6,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from monai_nanguard import hooks
+
 pytest_plugins = ["tests.device_lane"]
 
 MONAI_VERSION = version("monai")
@@ -28,9 +30,9 @@ def caplog(caplog):
 @pytest.fixture
 def fresh_program():
     """Hide what other tests have left: an optimizer marks a training program, and a StepGuard follows loaders."""
-    gc.collect()
     gc.freeze()
-    yield
+    with hooks.earlier_handlers_muted():
+        yield
     gc.unfreeze()
 
 

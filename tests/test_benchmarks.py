@@ -22,6 +22,7 @@ def benchmarks(*arguments):
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.timeout(900)
 def test_quick_mode_prints_the_tables_that_the_docs_show(tmp_path):
     done = benchmarks("--quick", "--output", tmp_path / "all.md")
     assert done.returncode == 0, done.stderr

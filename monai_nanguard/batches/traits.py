@@ -62,7 +62,7 @@ class Measurement:
             tensor = field.tensor
             if not tensor.numel():
                 continue
-            spatial = tensor.ndim > (2 if field.role == "target" else 1) and tensor[0].numel() > 1
+            spatial = tensor.ndim > (2 if field.role == "target" else 1) and tensor.numel() > len(tensor)
             if field.role != "other" and spatial and not tensor.is_complex():
                 tensor = tensor if tensor.dtype in _HAVE_MIN_MAX else tensor.float()
                 by_channel = tensor.shape[1] <= _MOST_CHANNELS if field.role == "target" else has_channels(tensor[0])
