@@ -87,6 +87,7 @@ class Explainer:
         self._copy = StateCopy() if save_state else None
         self._autocast: tuple[str, ...] | None = None
         self._warned_of_batch_norm = False
+        self._saved_cases: set[object] = set()
 
     def before_step(self, parts: Parts) -> None:
         """Copy the state, for as long as one may still have to be saved."""
@@ -191,6 +192,10 @@ class Explainer:
         log = self._log
         if not (self._save_batch and log.folder and log.saved_batches < _BATCHES_SAVED):
             return None
+        if not fault.trains:  # Each validation meets the same damaged case again, and only the first is recorded.
+            if (place := (result.iteration, *fault.traits.batch.names())) in self._saved_cases:
+                return None
+            self._saved_cases.add(place)
         log.saved_batches += 1
         try:
             record = batch_record(fault.traits.batch, [sample.index for sample in diagnosis.samples], result.iteration)

@@ -1,6 +1,5 @@
 """The demo as a user runs it. One real run serves most of the tests."""
 
-import gc
 import json
 import re
 import subprocess
@@ -91,7 +90,6 @@ def test_a_second_run_replaces_only_the_first_ones_files(tmp_path, monkeypatch, 
         file.write_text("mine")
 
     def run():
-        gc.collect()  # The StepGuard of the first demo follows loaders for as long as it lives.
         run_demo(tmp_path)
         lines = (tmp_path / "nan_guard" / "incidents.jsonl").read_text().splitlines()
         return capsys.readouterr().out, len(lines), len(list(tmp_path.rglob("*")))
