@@ -7,10 +7,12 @@ unguarded job too, going by the plan alone and never by what the guard did.
 
 import traceback
 from dataclasses import dataclass
+from unittest.mock import patch
 
 import torch
 from torch.utils.data import DataLoader
 
+from monai_nanguard.cures.recurrence import Recurrence
 from tests.soak.adapters import ADAPTERS
 from tests.soak.job import BAD_LOSS, NAN, RAISING, SHAPE, Job, dropout_mask, make_batches
 from tests.soak.plans import faults_of, steps_of
@@ -57,7 +59,9 @@ class Run:
 
     def with_guard(self):
         self._sees_faults = True
-        self._train(len(self.plan[0]), len(self.plan) + self.setup.ends_in_error, self._make_guard)
+        # The faults come so densely that a cure would keep their windows. tests/cures judges runs with cures.
+        with patch.object(Recurrence, "may_search", return_value=False):
+            self._train(len(self.plan[0]), len(self.plan) + self.setup.ends_in_error, self._make_guard)
         self._finish()
 
     def without_guard(self):
