@@ -58,6 +58,7 @@ class TrainingRun:
         action: What was done about the latest step, or `None` if it was good.
         void_validation: The incident of the latest void validation.
         must_skip_bad_batch: Whether a step that its batch has spoiled is skipped even under the policy "stop".
+        finds_rate: Whether this is a learning-rate finder's run, whose loss must be left to grow.
     """
 
     def __init__(self, guard: GuardState, search: Callable[[], DiscoveredObjects], is_plain_loop: bool = False) -> None:
@@ -85,7 +86,7 @@ class TrainingRun:
         self.void_validation: Incident | None = None
         self._pass_length: Callable[[], float | None] = lambda: None
         self._deliveries: list[Delivery] = []
-        self._needs_cleaning = self.must_skip_bad_batch = False
+        self._needs_cleaning = self.must_skip_bad_batch = self.finds_rate = False
         self._stall_can_end = self._has_blank_alert = False
         self._hides_updates = False  # The weights move and no optimizer is called, as in the replay of a CUDA graph.
         self._finite_scores = self._bad_scores = 0
@@ -185,7 +186,7 @@ class TrainingRun:
             self._start_history(is_whole=share > 0.75)
         self._pass_length, self._needs_cleaning, self.guard.resumed = step.pass_length, False, False
         meter = None
-        if monitor := self._monitor:
+        if (monitor := self._monitor) and not self.finds_rate:
             if self.guard.loaded_finite:
                 monitor.resume(self.guard.loaded_finite)
             self.guard.finite, self.guard.loaded_finite = monitor.memory, None

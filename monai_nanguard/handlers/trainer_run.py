@@ -57,7 +57,7 @@ class TrainerRun:
     def step(self, step: StepInfo, again: ReplayableStep | NoReplay) -> AbstractContextManager[Step]:
         if not self._has_been_good:  # A finder that is stopped before its first step has no rate to suggest.
             handlers = internals.handlers(self.engine, Events.ITERATION_COMPLETED)
-            self.guarded.must_skip_bad_batch = any(map(finds_rate, handlers))
+            self.guarded.finds_rate = self.guarded.must_skip_bad_batch = any(map(finds_rate, handlers))
         return self.guarded.step(step, again)
 
     def act(self, result: StepResult, again: ReplayableStep | NoReplay) -> None:

@@ -236,3 +236,18 @@ def test_a_learning_rate_finder_gets_its_curve_although_the_first_batch_is_bad(k
     with finder.attach(trainer, {"net": net, "optimizer": optimizer}, num_iter=39, end_lr=1.0):
         trainer.run(make_batches(40, {1}))
     assert len(finder.get_results()["loss"]) > 20 and is_finite(finder.get_results()["loss"])
+
+
+def test_the_learning_rate_finder_is_left_to_diverge():
+    def losses(guard):
+        torch.manual_seed(0)
+        net = torch.nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(net.parameters(), 1e-4)
+        trainer, finder = create_supervised_trainer(net, optimizer, mse), FastaiLRFinder()
+        guard and guard.attach(trainer)
+        with finder.attach(trainer, {"net": net, "optimizer": optimizer}, num_iter=39, end_lr=10.0):
+            trainer.run([(x, x.sum(1, keepdim=True)) for x in torch.randn(40, 8, 4)])
+        return finder.get_results()["loss"]
+
+    guard = NanGuard()
+    assert losses(guard) == losses(None) and not (guard.incidents or guard.alerts)
