@@ -6,6 +6,7 @@ tests/test_torch_compat.py holds torch to this contract, and `check_torch` tells
 from __future__ import annotations
 
 import math
+import sys
 import traceback
 import weakref
 from collections import defaultdict
@@ -33,6 +34,7 @@ _PRIVATE_NAMES = (
     *("_C._pop_torch_function_stack", "_C._push_on_torch_function_stack", "_C._len_torch_function_stack"),
     *(
         "nn.Module._call_impl",
+        "distributions.Distribution._validate_args",
         "utils.data.DataLoader._get_iterator",
         "utils.data.dataloader._BaseDataLoaderIter._next_data",
     ),
@@ -90,6 +92,13 @@ def loss_kernels() -> Any:
     return torch._C._nn
 
 
+def let_distributions_take_nan(undo: list[Undo]) -> None:
+    """Until `undo` is run, a distribution does not raise for its arguments, unless it is asked to."""
+    kind = torch.distributions.Distribution
+    undo.append(partial(kind.set_default_validate_args, kind._validate_args))
+    kind.set_default_validate_args(False)
+
+
 def sparse_values(tensor: Tensor) -> Tensor:
     """The values of a sparse COO tensor as they are stored, so that writing to them changes it."""
     return tensor._values()
@@ -142,6 +151,11 @@ def class_name(module: nn.Module) -> str:
 
 def is_compiled(module: nn.Module) -> bool:
     return uncompiled(module) is not module or getattr(module, "_compiled_call_impl", None) is not None
+
+
+def has_compiled() -> bool:
+    """Whether `torch.compile` has worked on any code of this process."""
+    return bool(getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0))
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:

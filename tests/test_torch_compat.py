@@ -181,3 +181,10 @@ def test_no_other_file_uses_a_private_name_of_torch():
                 names = [*node.module.split("."), *(alias.name for alias in node.names)]
                 found += [f"{file.name}: {name}" for name in names if name.startswith("_")]
     assert found == []
+
+
+def test_it_is_known_whether_anything_was_compiled():
+    torch.compiler.reset()
+    assert not torch_compat.has_compiled()
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+    assert torch_compat.has_compiled()

@@ -58,9 +58,11 @@ class Retries:
         return self._inner[module]
 
     @torch_compat.skip_frame_in_compile
-    def call(self, module: nn.Module, call: Callable[..., Any], arguments: Any, rewind: Callable[[], None]) -> Any:
+    def call(
+        self, module: nn.Module, call: Callable[..., Any], rewind: Callable[[], None], /, *args: Any, **kwargs: Any
+    ) -> Any:
         """Return `call(*args, **kwargs)`. `rewind` undoes what a call has done to the module's buffers."""
-        args, kwargs = arguments
+        arguments = args, kwargs
         try:
             output = call(*args, **kwargs)
         except Exception as error:

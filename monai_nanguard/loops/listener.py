@@ -35,6 +35,7 @@ from monai_nanguard.patching import Undo, run_all
 from monai_nanguard.ranks.votes import own_rank, shared_job
 from monai_nanguard.step.accumulation import FIRST_STEPS
 from monai_nanguard.step.exceptions import in_short, must_propagate
+from monai_nanguard.step.screen import surviving
 
 # Loaders that take their batches from torch's on another thread, or ahead of time.
 _ITERABLES = {"monai.data.thread_buffer": "ThreadBuffer", "accelerate.data_loader": "DataLoaderShard"}
@@ -54,6 +55,7 @@ class LoopListener:
         self._scaled: list[Any] = []
         self._retries = Retries(self._record_fix)
         self._retried: frozenset[int] = frozenset()  # The networks inside the call that is open.
+        self._may_widen = self._may_refuse = False  # Why they may be called again.
         self._noted: Any = None
 
     def install(self, undo: list[Undo]) -> None:
@@ -116,7 +118,13 @@ class LoopListener:
 
     @torch_compat.skip_frame_in_compile
     def _call_with_retry(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
-        return self._retries.call(module, partial(call, module), (args, kwargs), partial(self._rewind, module))
+        """Call a module, and again if it overflows float16 or raises for a NaN of the batch."""
+        call, step = partial(call, module), self.finder.step
+        if self._may_widen:
+            call = partial(self._retries.call, module, call, partial(self._rewind, module))
+        return (
+            surviving(step.watch.spoil, call, *args, **kwargs) if self._may_refuse and step else call(*args, **kwargs)
+        )
 
     def _rewind(self, module: nn.Module) -> None:
         """Put back the random state, and the module's running statistics, as they were before its call."""
@@ -151,7 +159,9 @@ class LoopListener:
             recording.frozen += [module] * (finder.step is None)
             start = finder.step.watch.context.start if finder.step and finder.step is not earlier_step else None
             noted = recording.note_call(module, args, kwargs, random=start.random if start else None)
-        if network and finder.guard.options.policy == "rollback" and torch_compat.under_float16():
+        self._may_widen = bool(network) and finder.guard.options.policy == "rollback" and torch_compat.under_float16()
+        self._may_refuse = finder.is_unedited and finder.step is not None and finder.step.watch.has_suspect_batch
+        if self._may_widen or self._may_refuse:
             self._retried, self._noted = self._retries.targets(module), noted
         return noted
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from monai_nanguard.batches.traits import has_non_finite_target
+from monai_nanguard.data.loading import delivery_of
 from monai_nanguard.explain.replay import NoReplay, ReplayableStep
 from monai_nanguard.guard.base import GuardState
 from monai_nanguard.guard.policy import LONGEST_PASS
@@ -30,6 +31,12 @@ from monai_nanguard.torch_compat import parameters_of
 
 class _Cancelled(BaseException):
     """Ends `Step.watching` for calls that turned out to be no training step."""
+
+
+def _is_trained_on(batch: Any) -> bool:
+    """Whether steps have been made on this batch's loader. Without a loader, whether gradients are recorded."""
+    delivery = delivery_of(batch)
+    return delivery.history.is_trained_on if delivery else torch.is_grad_enabled()
 
 
 class OpenStep:
@@ -52,7 +59,7 @@ class OpenStep:
         self.began_at = networks.registry.clock
         model.catch_up()
         self.losses = Losses()
-        self.watch = model.run.begin_step(replace(known, on_veto=self.hide_losses))
+        self.watch = model.run.begin_step(replace(known, on_veto=self.hide_losses, is_training=self._is_for_training))
         self._watching = self.watch.watching()
         self._watching.__enter__()
         model.note_weights()
@@ -73,6 +80,10 @@ class OpenStep:
     def was_trial(self) -> bool:
         """Whether the program has only tried its network out, and has loaded or moved it since."""
         return not (self.did_backward or self.watch.updates) and self.model.needs_new_start()
+
+    def _is_for_training(self) -> bool:
+        known = self.watch.info
+        return self.is_training or not known.is_unedited or _is_trained_on(known.batch)
 
     def is_of_another(self, model: Model | None) -> bool:
         """Whether the step was given to a model other than `model` only for a frozen network. `None` is a new model."""
@@ -372,12 +383,13 @@ class StepFinder:
             self.begin_unseen_step()
 
     def _needs_screen(self) -> bool:
-        """Whether the batch has a NaN label, which the loop may make one-hot on a GPU before it calls a network."""
+        """Whether the batch has a NaN label, which the loop may make one-hot before it calls a network."""
+        batch = self.batches.current
         if context := self.latest and self.latest.run.context:
-            may_assert = context.model.parts.is_on_device
+            may_fail = context.model.parts.is_on_device or (self.is_unedited and _is_trained_on(batch))
         else:
-            may_assert = not self.is_unedited and torch.accelerator.is_available()
-        return may_assert and torch.is_grad_enabled() and has_non_finite_target(self.batches.current)
+            may_fail = not self.is_unedited and torch.accelerator.is_available()
+        return may_fail and torch.is_grad_enabled() and has_non_finite_target(batch)
 
     def begin_unseen_step(self) -> OpenStep:
         return self._begin(self.latest or self._models.new(), [], ())

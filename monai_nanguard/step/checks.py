@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -20,7 +20,7 @@ from monai_nanguard.state.step_start import Parts, StepStart
 from monai_nanguard.state.training_state import TrainingState, state_of
 from monai_nanguard.step.fault import RuinousUpdate
 from monai_nanguard.step.result import Update
-from monai_nanguard.step.screen import Screen
+from monai_nanguard.step.screen import Screen, Spoil
 from monai_nanguard.step.symptoms import Kind, Symptom
 from monai_nanguard.tensors.fused import HALF, LARGEST_NORM, Numbers, Probe, confirmed, non_finite, non_finite_kinds
 from monai_nanguard.tensors.memory import bare, can_be_non_finite
@@ -57,26 +57,28 @@ class BatchCheck:
         """The batch's non-finite tensors, except targets and the like that hold NaN in good steps too."""
         return tuple(field for field in traits.non_finite if field.role == "input" or field.key not in self.harmless)
 
-    def screen(
-        self, batch: Any, instead_of_raising: Callable[[str], None] | None = None
-    ) -> AbstractContextManager[Any]:
-        """A context for the step, in which a NaN of this batch raises before it reaches a kernel that asserts.
+    def screen(self, batch: Any, spoil: Spoil | None, is_unedited: bool) -> Screen | None:
+        """A context for the step, in which a NaN of this batch reaches no kernel that asserts and ends no script.
 
         A batch on the host is checked there. One on the device costs a read, and is checked only if the run's first
         step called such a kernel.
         """
-        if self._parts.devices and not self._parts.is_on_device:  # With none, the step has yet to call a network.
-            return nullcontext()
+        is_on_cpu = bool(self._parts.devices) and not self._parts.is_on_device  # With none, no network is known yet.
+        if is_on_cpu and not is_unedited:  # A kernel only raises there, which ends no more than the step.
+            return None
         arrays = [leaf for _, leaf in islice(leaves(batch), _MOST_LEAVES) if can_be_non_finite(leaf)]
         on_device = {id(leaf): leaf for leaf in arrays if isinstance(leaf, Tensor) and not leaf.is_cpu}
         is_suspect = not all(all_finite(leaf) for leaf in arrays if id(leaf) not in on_device)
         if on_device and self._first_screen is None and not self._is_compiled():
-            self._first_screen = Screen(is_suspect or bool(non_finite(on_device.values())), instead_of_raising)
+            self._first_screen = Screen(is_suspect or bool(non_finite(on_device.values())), spoil)
             return self._first_screen
         if on_device and (self._first_screen is None or self._first_screen.saw_kernel):
             is_suspect = is_suspect or bool(non_finite(on_device.values()))
-        is_bad = is_suspect and self.bad_fields(self.measure(batch))
-        return Screen(True, instead_of_raising) if is_bad else nullcontext()
+        fields = self.bad_fields(self.measure(batch)) if is_suspect else ()
+        if fields and (torch_compat.has_compiled() or self._is_compiled()):
+            # A screened step runs uncompiled. A program that handles its NaN must not pay that in every step.
+            fields = () if is_on_cpu else tuple(field for field in fields if field.key not in self.harmless)
+        return Screen(True, spoil) if fields else None
 
     def _is_compiled(self) -> bool:
         """Whether any network is compiled. A `TorchFunctionMode` would make compiled code compile twice."""

@@ -27,7 +27,7 @@ from monai_nanguard.step.context import StepContext
 from monai_nanguard.step.exceptions import in_short, must_propagate, release_frames, reports_non_finite
 from monai_nanguard.step.optimizer_hooks import OptimizerHooks
 from monai_nanguard.step.result import Measures, Outcome, StepResult, Update
-from monai_nanguard.step.screen import screen_probabilities
+from monai_nanguard.step.screen import Screen, screen_probabilities
 from monai_nanguard.step.symptoms import Kind, Symptom
 from monai_nanguard.tensors.fused import Numbers, Probe, device_is_lost, non_finite
 from monai_nanguard.tensors.nests import batch_versions, tensors_in
@@ -47,6 +47,7 @@ class StepInfo:
         continues: Whether the step continues the last step's iteration, with another optimizer.
         pass_length: Gives the steps in one pass over the training data, or `None` if there is no loader.
         on_veto: Is called when an update has been held back.
+        is_training: Says whether the calls so far are known to be for training. In an unedited loop they need not be.
         repeats_batch: Whether the last step was bad, and worked on the same batch of the loader.
     """
 
@@ -61,6 +62,7 @@ class StepInfo:
     continues: bool = False
     pass_length: Callable[[], float | None] = lambda: None
     on_veto: Callable[[], None] = lambda: None
+    is_training: Callable[[], bool] = lambda: True
     repeats_batch: bool = False
 
 
@@ -110,6 +112,7 @@ class Step:
         losses: What the step gave to `backward`.
         updates: The calls of `optimizer.step` so far.
         is_vetoed: Whether an update has been held back. All later updates of the step are then held back too.
+        has_suspect_batch: Whether the batch is known to hold NaN or Inf, for which a call may raise.
         raised: Whether an exception ended the step.
         ended_window: Whether an update ended an accumulation window of several steps.
         must_veto: Set this to make the step bad although nothing is wrong with it.
@@ -127,7 +130,7 @@ class Step:
         self.repaired: Symptom | None = None
         self.losses: list[Tensor] = []
         self.updates: list[Update] = []
-        self.is_vetoed = self.raised = self.ended_window = self.must_veto = False
+        self.is_vetoed = self.raised = self.ended_window = self.must_veto = self.has_suspect_batch = False
         self.ends_program = self._in_backward = self._has_zeroed = False
         self._zeroed: list[Tensor] = []
         self._kernels: list[tuple[str, Numbers]] = []
@@ -151,9 +154,7 @@ class Step:
                     self._scalers.install(undo)
                     hooks.intercept(undo, torch.autograd, "backward", self._backward)
                     self._zeroed = self._requests.apply_cures(undo)
-                if self._model.parts.is_on_device:
-                    screen_probabilities(undo, lambda name, flag: self._kernels.append((name, self.probe.copy(flag))))
-                with self.context.batches.screen(self.info.batch, None if self.info.has_output else self._note_kernel):
+                with self._screen(undo) or nullcontext():
                     yield self
         except _RaisedElsewhere as signal:
             self.raised = True
@@ -179,11 +180,21 @@ class Step:
             context.start, context.window_start, context.has_opened_window = context.window_start, context.start, False
         context.start.save(for_replay=self._options.explain)
 
+    def _screen(self, undo: list[Undo]) -> Screen | None:
+        """Keep NaN from the calls that would end the script or its use of the GPU."""
+        info, spoil = self.info, None if self.info.has_output else self.spoil
+        if self._model.parts.is_on_device or info.is_unedited:
+            screen_probabilities(undo, lambda name, flag: self._kernels.append((name, self.probe.copy(flag))), spoil)
+        screen = self.context.batches.screen(info.batch, spoil, info.is_unedited)
+        self.has_suspect_batch = screen is not None and screen.refuses
+        return screen
+
     def release(self) -> None:
         """Drop the hooks and losses, whose reference cycle would keep the networks and losses on their device."""
         for name in ("_hooks", "_scalers", "losses"):
             vars(self).pop(name, None)
-        self.info = replace(self.info, on_veto=StepInfo.on_veto) if not self.info.has_output else self.info
+        if not self.info.has_output:
+            self.info = replace(self.info, on_veto=StepInfo.on_veto, is_training=StepInfo.is_training)
 
     def observe(self, output: Any) -> None:
         """Check an output of the step. Call this before something such as postprocessing can hide a NaN in it."""
@@ -207,8 +218,14 @@ class Step:
                 self.result = replace(self.result, batch=batch, traits=traits)
             self.result = replace(self.result, fault=fault)
 
-    def _note_kernel(self, name: str) -> None:
-        if (symptom := Symptom(Kind.KERNEL, detail=name)) not in self.symptoms:
+    def spoil(self, symptom: Symptom) -> bool:
+        """Make the step bad, so that a call can go on with made-up values. Returns False if it may be a validation."""
+        if may_go_on := self.info.is_training():
+            self._note(symptom)
+        return may_go_on
+
+    def _note(self, symptom: Symptom) -> None:
+        if symptom not in self.symptoms:
             self.symptoms.append(symptom)
 
     def _adopt(self, optimizer: Optimizer) -> bool:
@@ -320,7 +337,7 @@ class Step:
         while self._kernels:
             name, was_given_nan = self._kernels.pop()
             if was_given_nan.values[0]:
-                self._note_kernel(name)
+                self._note(Symptom(Kind.KERNEL, detail=name))
         self.outputs.settle()
 
     def _check_gradients(self, gradients: Gradients) -> bool:
@@ -494,9 +511,8 @@ class Step:
         """Returns whether the output is bad only because it reports the overflow, as a gradient norm does."""
         if not (was_skipped or is_waiting):
             return False
-        symptom = amp.symptom_of_overflow(self.losses, scale if was_skipped else None)
-        if symptom and symptom not in self.symptoms:
-            self.symptoms.append(symptom)
+        if symptom := amp.symptom_of_overflow(self.losses, scale if was_skipped else None):
+            self._note(symptom)
         return not symptom and was_skipped and bool(self.losses) and self._is_bad() and not self.is_vetoed
 
     def _reset_moments(self, own: dict[str, Tensor]) -> None:

@@ -419,8 +419,10 @@ def test_what_cannot_be_guarded_is_named_and_trains_on(caplog):
 
 
 class Refusing(nn.Sequential):
+    """It checks its statistics too, so a second call with a finite input raises as well."""
+
     def forward(self, x):
-        if (pred := super().forward(x)).isnan().any():
+        if (pred := super().forward(x)).isnan().any() or self[1].running_mean.isnan().any():
             raise ValueError("cls_logits is NaN or Inf.")
         return pred
 
