@@ -70,10 +70,12 @@ class CheckPlan:
     replayed_calls: int | None = None
 
 
-def kinds_in_input(batch: Batch) -> str:
-    """The kinds of non-finite values in a batch, apart from its targets."""
-    bad = non_finite(field.tensor for field in batch.fields if field.role != "target")
-    return " ".join(str(non_finite_kinds(tensor)) for tensor in bad)
+def kinds_in_batch(batch: Batch) -> tuple[str, bool]:
+    """The kinds of non-finite values in a batch apart from its targets, and whether a target has any. One read."""
+    bad = set(map(id, non_finite(field.tensor for field in batch.fields)))
+    fields = [field for field in batch.fields if id(field.tensor) in bad]
+    kinds = " ".join(str(non_finite_kinds(field.tensor)) for field in fields if field.role != "target")
+    return kinds, any(field.role == "target" for field in fields)
 
 
 class PredictionCheck:

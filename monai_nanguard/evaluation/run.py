@@ -17,7 +17,7 @@ from monai_nanguard.data.loading import Delivery, PartlyLoaded, delivery_of
 from monai_nanguard.data.reporting import FIX, named
 from monai_nanguard.data.splitting import CannotSplit, select
 from monai_nanguard.errors import NanGuardError
-from monai_nanguard.evaluation.predictions import CheckPlan, EndStep, PredictionCheck, kinds_in_input, parameterless
+from monai_nanguard.evaluation.predictions import CheckPlan, EndStep, PredictionCheck, kinds_in_batch, parameterless
 from monai_nanguard.explain.explainer import Explainer, RankReport, RunFacts
 from monai_nanguard.explain.precision import in_float32
 from monai_nanguard.explain.replay import NoReplay, ReplayableStep, if_allowed
@@ -95,6 +95,7 @@ class EvaluationRun:
 
     Attributes:
         check: The `PredictionCheck` of the step that is running now.
+        has_bad_target: Whether a target of that step holds NaN or Inf.
     """
 
     def __init__(
@@ -117,7 +118,7 @@ class EvaluationRun:
         self._modules = [module for network in networks for module in network.modules()]
         self.findings = RankFindings()
         self.check: PredictionCheck | None = None
-        self._is_first_step = True
+        self.has_bad_target, self._is_first_step = False, True
         # The batch that is being narrowed down, its record, and its rows by their position in the loader's batch.
         self._whole: tuple[Batch, Delivery | None, dict[int, int]] = Batch(None), None, {}
 
@@ -171,9 +172,10 @@ class EvaluationRun:
         self._explainer.before_step(self.context.model.parts)
         watch = Step(self.context, step, StepRequests(check_weights=self._is_first_step))  # Weights stay fixed.
         ends_step = (self.leaves_out or self.is_inference) and self.talks_to_ranks is False
+        bad_input, self.has_bad_target = kinds_in_batch(Batch(step.batch))
         plan = replace(
             self._plan,
-            bad_input=kinds_in_input(Batch(step.batch)),
+            bad_input=bad_input,
             ends_step=ends_step,
             may_train=may_train and not (self.findings.good_steps or self.is_inference),
         )

@@ -9,7 +9,6 @@ from typing import Any
 from ignite.engine import Engine, Events
 from ignite.metrics import Metric
 
-from monai_nanguard.batches.traits import has_non_finite_target
 from monai_nanguard.data.loading import PartlyLoaded
 from monai_nanguard.evaluation.predictions import EndStep
 from monai_nanguard.evaluation.run import Attempt
@@ -22,6 +21,7 @@ from monai_nanguard.handlers.trainer_run import TrainerRun
 from monai_nanguard.handlers.voiding import Abandon, VoidMetrics
 from monai_nanguard.patching import Undo, patched, run_all
 from monai_nanguard.state.discovery import DiscoveredObjects
+from monai_nanguard.step.screen import Screen
 
 _ENDINGS = (Events.TERMINATE, Events.COMPLETED)
 
@@ -69,13 +69,13 @@ class EvaluatorRun:
             self.engine.terminate()
         return self._good_parts[0][1] if self._good_parts and not self._validations.is_void else None
 
-    def try_metrics(self, batch: Any, output: Any) -> Any:
+    def try_metrics(self, output: Any) -> Any:
         """Let copies of the metrics take a batch with a NaN label, so that one that cannot fails inside the step."""
         engine = self.engine
-        if has_non_finite_target(batch):
+        if self.evaluation.has_bad_target:
             handlers = internals.handlers(engine, Events.ITERATION_COMPLETED)
             owners = [getattr(handler.unfiltered, "__self__", None) for handler in handlers]
-            with patched(engine.state, "output", output):
+            with patched(engine.state, "output", output), Screen(refuses=True):
                 for metric in (owner for owner in owners if isinstance(owner, Metric)):
                     try:
                         spare = deepcopy(metric, {id(engine): engine})

@@ -179,7 +179,7 @@ class GuardedEngine:
         may_train = self._may_become_trainer()
         step = self._step(batch)
         output, attempt = run.evaluation.watch(
-            step, lambda: run.try_metrics(step.batch, call(batch)), self._checked, again, may_train
+            step, lambda: run.try_metrics(call(batch)), self._checked, again, may_train
         )
         if may_train and attempt.result.updates:
             raise _ReachedOptimizer(output, attempt.result)

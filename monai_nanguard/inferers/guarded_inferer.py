@@ -13,7 +13,7 @@ from torch import nn
 
 from monai_nanguard.batches.batch import Batch
 from monai_nanguard.errors import ArgumentTypeError, BadVolumeError
-from monai_nanguard.evaluation.predictions import CheckPlan, PredictionCheck, active_check, kinds_in_input
+from monai_nanguard.evaluation.predictions import CheckPlan, PredictionCheck, active_check, kinds_in_batch
 from monai_nanguard.explain.explainer import Explainer, RunFacts
 from monai_nanguard.explain.precision import has_half_weights, in_float32, widened
 from monai_nanguard.explain.replay import NoReplay, ReplayableStep
@@ -82,7 +82,7 @@ class GuardedInferer(Inferer):
         if torch.compiler.is_compiling() or (outer and outer.plan.replayed_calls is not None):
             return infer(inputs, network)  # A guard's replay wants to see the bad values.
         batch = Batch({"image": inputs})
-        plan = CheckPlan((network,) if isinstance(network, nn.Module) else (), bad_input=kinds_in_input(batch))
+        plan = CheckPlan((network,) if isinstance(network, nn.Module) else (), bad_input=kinds_in_batch(batch)[0])
         result, check = self._checked(infer, inputs, network, plan)
         if not check.is_bad():
             return result

@@ -84,8 +84,9 @@ def test_fresh_memory_that_bernoulli_fills_is_no_fault(device):
     assert not guard.incidents
 
 
+@pytest.mark.parametrize("is_cached_on_device", [False, True])
 @pytest.mark.parametrize("where", ["postprocessing", "metric"])
-def test_a_validation_leaves_out_a_nan_label_that_it_cannot_score(device, where):
+def test_a_validation_leaves_out_a_nan_label_that_it_cannot_score(device, where, is_cached_on_device):
     def validate(batches, handlers):
         pair = from_engine(["pred", "label"])
         options = {"key_val_metric": {"score": IgniteMetricHandler(loss_fn=LOSSES["one-hot"], output_transform=pair)}}
@@ -96,7 +97,7 @@ def test_a_validation_leaves_out_a_nan_label_that_it_cannot_score(device, where)
         evaluator.run()
         return evaluator.state.metrics["score"]
 
-    batches, guard = make_batches(6, label=(4, NAN)), NanGuard()
+    batches, guard = make_batches(6, device=device if is_cached_on_device else "cpu", label=(4, NAN)), NanGuard()
     rest = [{key: value[:1] for key, value in one.items()} if one is batches[3] else one for one in batches]
     assert validate(batches, [guard]) == pytest.approx(validate(rest, None))
     assert said(guard) == [(4, "excluded", "bad_input")] and guard.incidents[0].files == ["4b"]
@@ -110,6 +111,23 @@ def test_a_bad_batch_compiles_nothing(counters, device, loss, how):
     net.compile(backend=lambda graph, _: graphs.append(graph) or graph.forward)
     guard, _ = train(how, net, make_batches(5, image=(3, NAN)), LOSSES[loss])
     assert said(guard) == [(3, "skipped", "bad_input")] and len(graphs) == 1
+
+
+@pytest.mark.parametrize("how", HOW)
+def test_a_network_that_handles_its_nan_stays_compiled(device, how):
+    torch.compiler.reset()
+
+    class Filling(Compilable):
+        def forward(self, x):
+            return super().forward(x.nan_to_num())
+
+    calls, net = [], Filling(*make_net(device))
+    net.compile(backend=lambda graph, _: lambda *inputs: calls.append(1) or graph.forward(*inputs))
+    batches = make_batches(6)
+    for batch in batches:
+        batch["image"][0, 0, 0, 0] = NAN
+    guard, _ = train(how, net, batches, LOSSES["one-hot"])
+    assert not guard.incidents and len(calls) == 5  # Only the first step shows that the NaN is harmless.
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
