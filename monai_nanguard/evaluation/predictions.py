@@ -55,7 +55,7 @@ class CheckPlan:
         bad_input: `"NaN"`, `"Inf"` or both, if the input holds them. Each call of a network is then judged at once.
         ends_step: Whether a network's bad output raises `EndStep`, if it is known in time.
         may_train: Whether the step may turn out to be a training step, so that it goes on if it records gradients.
-        reads_early: Whether to judge the first call at once, and every call on the CPU, where reading is free.
+        reads_early: Whether to judge each call at once, since the step may write the result with code of its own.
         minus_inf_is_bad: In a replay, whether the step had failed for an output of nothing but -Inf.
         replayed_calls: Makes this a replay, which writes nothing, and ends after so many calls unless that is 0.
     """
@@ -199,8 +199,7 @@ class PredictionCheck:
         if self._depth:  # DistributedDataParallel must finish its forward pass.
             return
         self._calls += 1
-        is_early = plan.reads_early and (self._calls == 1 or all(leaf.is_cpu for leaf in floats))
-        if (plan.bad_input or is_early) and not self.network_failed and self._read(is_last=False):
+        if (plan.bad_input or plan.reads_early) and not self.network_failed and self._read(is_last=False):
             self.input_was_finite = not any(non_finite_kinds(leaf) for _, leaf in leaves(given))
         ends_step = plan.ends_step and not (plan.may_train and torch.is_grad_enabled())
         if (self.network_failed and ends_step) or self.bad_values or self._calls == plan.replayed_calls:

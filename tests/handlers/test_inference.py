@@ -7,6 +7,7 @@ import torch
 from ignite.engine import Engine, Events
 from monai.engines import SupervisedEvaluator
 from monai.handlers import ClassificationSaver, MeanDice, from_engine
+from monai.inferers import sliding_window_inference
 from monai.metrics import DiceMetric
 from monai.transforms import SaveImage
 from torch import nn
@@ -77,6 +78,25 @@ def test_a_failure_of_the_model_costs_one_sample_and_no_replay_reaches_the_write
     assert written == net(images[images[:, 0] < 10]).argmax(1).tolist()
     (incident,) = guard.incidents
     assert (incident.action, incident.samples[0].index, incident.origin.op) == ("skipped", 2, "sqrt")
+
+
+def test_a_writer_inside_the_step_gets_no_mask_whose_last_window_failed(device):
+    class Roots(nn.Conv2d):
+        def forward(self, x):
+            return super().forward((10 - x).sqrt())
+
+    net, images, written = Roots(1, 2, 1).to(device), torch.rand(3, 1, 1, 16, 16), []
+    images[1, ..., -1, -1] = 11
+
+    @torch.no_grad()
+    def predict(engine, image):
+        written.append((engine.state.iteration, sliding_window_inference(image.to(device), 8, 1, net).argmax(1)))
+
+    engine = Engine(predict)
+    NanGuard().attach(engine, role="inference")
+    with pytest.raises(TrainingStopped, match="1 of 3 cases"):
+        engine.run(images)
+    assert [iteration for iteration, _ in written] == [1, 3]
 
 
 @pytest.mark.parametrize("metric", [None, DiceMetric()])
