@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from monai_nanguard.batches.batch import Batch, Field
 from monai_nanguard.tensors.fused import Numbers, Probe, non_finite_kinds
 from monai_nanguard.tensors.memory import can_be_non_finite
-from monai_nanguard.tensors.values import all_finite, has_channels
+from monai_nanguard.tensors.values import has_channels
 
 _HAVE_MIN_MAX = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _HAVE_MIN_MAX |= {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
@@ -108,8 +107,3 @@ def measure(batch: object, name_key: object = None) -> Traits:
     measurement = Measurement(Batch(batch, name_key), probe)
     probe.read()
     return measurement.traits()
-
-
-def has_non_finite_target(batch: Any) -> bool:
-    """Whether a target holds NaN or Inf. One on a device does not count, since looking at it would cost a read."""
-    return any(field.tensor.is_cpu and not all_finite(field.tensor) for field in Batch(batch).with_role("target"))

@@ -15,11 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from monai_nanguard import torch_compat
+from monai_nanguard.batches.batch import Batch
 from monai_nanguard.batches.traits import measure
 from monai_nanguard.explain.replay import NoReplay, ReplayableStep
 from monai_nanguard.state.step_start import RandomState
 from monai_nanguard.step.step import length_of
-from monai_nanguard.tensors.memory import bare
+from monai_nanguard.tensors.memory import bare, can_be_non_finite
 from monai_nanguard.tensors.nests import Path, batch_versions, leaves, map_leaves, shallow_copy
 from monai_nanguard.tensors.values import all_finite
 from monai_nanguard.torch_compat import open_autocasts
@@ -261,6 +262,7 @@ class Batches:
         self._fresh = self.count = 0
         self._versions: list[int] = []
         self._loader: Callable[[], Any] = lambda: None
+        self._has_bad_target: bool | None = None
         self.current: Any = None
         self.source: int | None = None
 
@@ -272,11 +274,21 @@ class Batches:
 
     def add(self, batch: Any) -> None:
         self.current, self._versions = shallow_copy(batch), batch_versions(batch)
-        self._fresh += 1
+        self._fresh, self._has_bad_target = self._fresh + 1, None
         # Keep the batches since the last step, one for each loader, and at least the previous batch.
         earlier = dict(self._recent[-max(min(self._fresh - 1, _MOST_LOADERS), 1) :])
         self._recent = [*earlier.items(), (self.source, self.current)]
         self.count += 1
+
+    def has_bad_target(self) -> bool:
+        """Whether a target of the current batch holds NaN or Inf. One on a device does not count: it costs a read."""
+        if self._has_bad_target is None:
+            arrays = (leaf for _, leaf in leaves(self.current) if can_be_non_finite(leaf))
+            on_host = (array for array in arrays if getattr(array, "is_cpu", True))
+            # Finding the targets costs a small step more than a look at all its values.
+            targets = () if all(map(all_finite, on_host)) else Batch(self.current).with_role("target")
+            self._has_bad_target = any(field.tensor.is_cpu and not all_finite(field.tensor) for field in targets)
+        return self.current is not None and self._has_bad_target
 
     def pass_length(self) -> float:
         """The number of batches in one pass of the latest loader."""

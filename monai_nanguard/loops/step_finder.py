@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from monai_nanguard.batches.traits import has_non_finite_target
 from monai_nanguard.data.loading import delivery_of
 from monai_nanguard.explain.replay import NoReplay, ReplayableStep
 from monai_nanguard.guard.base import GuardState
@@ -389,7 +388,7 @@ class StepFinder:
             may_fail = context.model.parts.is_on_device or (self.is_unedited and _is_trained_on(batch))
         else:
             may_fail = not self.is_unedited and torch.accelerator.is_available()
-        return may_fail and torch.is_grad_enabled() and has_non_finite_target(batch)
+        return may_fail and torch.is_grad_enabled() and self.batches.has_bad_target()
 
     def begin_unseen_step(self) -> OpenStep:
         return self._begin(self.latest or self._models.new(), [], ())
