@@ -127,7 +127,8 @@ def test_a_network_that_handles_its_nan_stays_compiled(device, how):
     for batch in batches:
         batch["image"][0, 0, 0, 0] = NAN
     guard, _ = train(how, net, batches, LOSSES["one-hot"])
-    assert not guard.incidents and len(calls) == 5  # Only the first step shows that the NaN is harmless.
+    # On a GPU the first step is screened, and so uncompiled, until it has shown that the NaN is harmless.
+    assert not guard.incidents and len(calls) == (6 if device.type == "cpu" else 5)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
