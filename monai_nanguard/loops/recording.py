@@ -20,7 +20,8 @@ from monai_nanguard.batches.traits import measure
 from monai_nanguard.explain.replay import NoReplay, ReplayableStep
 from monai_nanguard.state.step_start import RandomState
 from monai_nanguard.step.step import length_of
-from monai_nanguard.tensors.memory import bare, can_be_non_finite
+from monai_nanguard.tensors.fused import is_finite_on_host
+from monai_nanguard.tensors.memory import bare
 from monai_nanguard.tensors.nests import Path, batch_versions, leaves, map_leaves, shallow_copy
 from monai_nanguard.tensors.values import all_finite
 from monai_nanguard.torch_compat import open_autocasts
@@ -283,10 +284,8 @@ class Batches:
     def has_bad_target(self) -> bool:
         """Whether a target of the current batch holds NaN or Inf. One on a device does not count: it costs a read."""
         if self._has_bad_target is None:
-            arrays = (leaf for _, leaf in leaves(self.current) if can_be_non_finite(leaf))
-            on_host = (array for array in arrays if getattr(array, "is_cpu", True))
             # Finding the targets costs a small step more than a look at all its values.
-            targets = () if all(map(all_finite, on_host)) else Batch(self.current).with_role("target")
+            targets = () if is_finite_on_host(self.current) else Batch(self.current).with_role("target")
             self._has_bad_target = any(field.tensor.is_cpu and not all_finite(field.tensor) for field in targets)
         return self.current is not None and self._has_bad_target
 

@@ -22,13 +22,21 @@ from monai_nanguard.step.fault import RuinousUpdate
 from monai_nanguard.step.result import Update
 from monai_nanguard.step.screen import Screen, Spoil
 from monai_nanguard.step.symptoms import Kind, Symptom
-from monai_nanguard.tensors.fused import HALF, LARGEST_NORM, Numbers, Probe, confirmed, non_finite, non_finite_kinds
+from monai_nanguard.tensors.fused import (
+    HALF,
+    LARGEST_NORM,
+    MOST_LEAVES,
+    Numbers,
+    Probe,
+    confirmed,
+    is_finite_on_host,
+    non_finite,
+    non_finite_kinds,
+)
 from monai_nanguard.tensors.memory import bare, can_be_non_finite
-from monai_nanguard.tensors.nests import Path, checked_leaves, leaves, spell
-from monai_nanguard.tensors.values import all_finite, finite_range
+from monai_nanguard.tensors.nests import Path, checked_leaves, spell, tensor_leaves
+from monai_nanguard.tensors.values import finite_range
 from monai_nanguard.torch_compat import parameters_of
-
-_MOST_LEAVES = 1024
 
 
 class BatchCheck:
@@ -66,9 +74,9 @@ class BatchCheck:
         is_on_cpu = bool(self._parts.devices) and not self._parts.is_on_device  # With none, no network is known yet.
         if is_on_cpu and not is_unedited:  # A kernel only raises there, which ends no more than the step.
             return None
-        arrays = [leaf for _, leaf in islice(leaves(batch), _MOST_LEAVES) if can_be_non_finite(leaf)]
-        on_device = {id(leaf): leaf for leaf in arrays if isinstance(leaf, Tensor) and not leaf.is_cpu}
-        is_suspect = not all(all_finite(leaf) for leaf in arrays if id(leaf) not in on_device)
+        tensors = islice(tensor_leaves(batch), MOST_LEAVES)
+        on_device = {id(leaf): leaf for leaf in tensors if not leaf.is_cpu and can_be_non_finite(leaf)}
+        is_suspect = not is_finite_on_host(batch)
         if on_device and self._first_screen is None and not self._is_compiled():
             self._first_screen = Screen(is_suspect or bool(non_finite(on_device.values())), spoil)
             return self._first_screen

@@ -21,7 +21,8 @@ from monai_nanguard.tensors.nests import map_leaves, tensor_leaves
 from monai_nanguard.tensors.values import all_finite
 
 # On CUDA these assert on the device if a probability is NaN, or if an index is a NaN that was cast to an integer.
-_TAKE_PROBABILITIES = {"binary_cross_entropy", "multinomial", "bernoulli", "poisson"}
+PROBABILITY_KERNELS = dict.fromkeys(("multinomial", "bernoulli", "poisson"), torch)  # Each with its module.
+PROBABILITY_KERNELS["binary_cross_entropy"] = torch_compat.loss_kernels()
 _TAKE_INDICES = {"one_hot", "scatter", "scatter_add", "scatter_reduce", "gather", "nll_loss", "cross_entropy"}
 _TAKE_INDICES |= {"embedding", "index_select", "index_add", "index_put", "take", "take_along_dim", "getitem", "setitem"}
 _INDEX_TYPES = (torch.int32, torch.int64)
@@ -47,7 +48,7 @@ class Screen(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         called = "" if torch.compiler.is_compiling() else getattr(func, "__name__", "")
-        if (name := called.strip("_")) in _TAKE_PROBABILITIES or name in _TAKE_INDICES:
+        if (name := called.strip("_")) in PROBABILITY_KERNELS or name in _TAKE_INDICES:
             unread = args[:1] if called == "bernoulli_" else ()  # It may be fresh memory, which holds anything.
             args, kwargs = self._screened(name, (args[len(unread) :], kwargs))
             args = (*unread, *args)
@@ -73,7 +74,7 @@ class Screen(TorchFunctionMode):
         def screen(_: object, tensor: Any) -> Any:
             if not isinstance(tensor, Tensor) or tensor.is_cpu or not tensor.numel():
                 return tensor
-            if not (tensor.dtype in _INDEX_TYPES or name in _TAKE_PROBABILITIES):
+            if not (tensor.dtype in _INDEX_TYPES or name in PROBABILITY_KERNELS):
                 return tensor
             self.saw_kernel = True
             if not self.refuses or _is_valid(tensor):
@@ -113,25 +114,28 @@ def surviving(spoil: Spoil, call: Callable[..., Any], /, *args: Any, **kwargs: A
         raise
 
 
-def screen_probabilities(undo: list[Undo], note: Callable[[str, Tensor], None], spoil: Spoil | None) -> None:
-    """Until `undo` is run, keep the NaN that a network makes from the kernels that take probabilities.
+def screened_kernel(
+    name: str,
+    note: Callable[[str, Tensor], None],
+    spoil: Spoil | None,
+    call: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Call one of `PROBABILITY_KERNELS`, and keep from it the NaN that a network has made.
 
-    This never waits for the device. Such a kernel gets finite values, and `note` gets its name and a flag on the
+    This never waits for the device. The kernel gets finite values, and `note` gets its name and a flag on the
     device, which says whether any was replaced. On the CPU it raises, which a step with `spoil` survives.
     """
 
-    def screened(name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        def screen(tensor: Any) -> Any:
-            if not isinstance(tensor, Tensor) or tensor.is_cpu or not tensor.is_floating_point():
-                return tensor
-            with torch_compat.without_subclasses():
-                note(name, ~tensor.detach().isfinite().all())
-            return _made_valid(tensor)
+    def screen(tensor: Any) -> Any:
+        if not isinstance(tensor, Tensor) or tensor.is_cpu or not tensor.is_floating_point():
+            return tensor
+        with torch_compat.without_subclasses():
+            note(name, ~tensor.detach().isfinite().all())
+        return _made_valid(tensor)
 
-        if torch_compat.is_being_traced():
-            return call(*args, **kwargs)
-        return (partial(surviving, spoil, call) if spoil else call)(*map(screen, args[:2]), *args[2:], **kwargs)
-
-    for name in _TAKE_PROBABILITIES:
-        owner = torch_compat.loss_kernels() if name == "binary_cross_entropy" else torch
-        hooks.intercept(undo, owner, name, partial(screened, name))
+    if torch_compat.is_being_traced():
+        return call(*args, **kwargs)
+    return (partial(surviving, spoil, call) if spoil else call)(*map(screen, args[:2]), *args[2:], **kwargs)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ from monai_nanguard.step.context import StepContext
 from monai_nanguard.step.exceptions import in_short, must_propagate, release_frames, reports_non_finite
 from monai_nanguard.step.optimizer_hooks import OptimizerHooks
 from monai_nanguard.step.result import Measures, Outcome, StepResult, Update
-from monai_nanguard.step.screen import Screen, screen_probabilities
+from monai_nanguard.step.screen import PROBABILITY_KERNELS, Screen, screened_kernel
 from monai_nanguard.step.symptoms import Kind, Symptom
 from monai_nanguard.tensors.fused import Numbers, Probe, device_is_lost, non_finite
 from monai_nanguard.tensors.nests import batch_versions, tensors_in
@@ -184,10 +185,14 @@ class Step:
         """Keep NaN from the calls that would end the script or its use of the GPU."""
         info, spoil = self.info, None if self.info.has_output else self.spoil
         if self._model.parts.is_on_device or info.is_unedited:
-            screen_probabilities(undo, lambda name, flag: self._kernels.append((name, self.probe.copy(flag))), spoil)
+            for name, owner in PROBABILITY_KERNELS.items():
+                hooks.intercept(undo, owner, name, partial(screened_kernel, name, self._note_kernel, spoil))
         screen = self.context.batches.screen(info.batch, spoil, info.is_unedited)
         self.has_suspect_batch = screen is not None and screen.refuses
         return screen
+
+    def _note_kernel(self, name: str, was_given_nan: Tensor) -> None:
+        self._kernels.append((name, self.probe.copy(was_given_nan)))
 
     def release(self) -> None:
         """Drop the hooks and losses, whose reference cycle would keep the networks and losses on their device."""

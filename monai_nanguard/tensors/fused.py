@@ -15,11 +15,13 @@ from torch import Tensor
 
 from monai_nanguard import torch_compat
 from monai_nanguard.tensors.memory import bare, can_be_non_finite, has_torch_kernels
-from monai_nanguard.tensors.values import count_non_finite
+from monai_nanguard.tensors.nests import leaves
+from monai_nanguard.tensors.values import all_finite, count_non_finite
 
 _WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 HALF = (torch.float16, torch.bfloat16)
 LARGEST_NORM = 1.8e19  # Beyond this gradient norm, Adam's second moment overflows float32 and stays Inf.
+MOST_LEAVES = 1024  # Of a batch, in a look that every step takes.
 _LARGEST_STACKED, _MOST_STACKS, _MOST_LISTS = 1024, 2, 256
 _stacks: dict[object, tuple[list[list[int]], list[int]]] = {}
 
@@ -172,6 +174,21 @@ def non_finite(tensors: Iterable[Tensor]) -> list[Tensor]:
     norms = probe.norms(floats)
     probe.read()
     return confirmed(floats, norms)
+
+
+def is_finite_on_host(batch: Any) -> bool:
+    """Whether a batch holds no NaN or Inf, apart from its tensors on a device, a look at which would cost a read."""
+    with torch.no_grad(), torch_compat.without_subclasses():
+        for _, leaf in islice(leaves(batch), MOST_LEAVES):
+            if isinstance(leaf, Tensor):
+                if not (leaf.is_cpu and (leaf.is_floating_point() or leaf.is_complex())):
+                    continue
+                is_plain = leaf.dtype is torch.float32 and leaf.layout is torch.strided and not leaf.is_nested
+                if is_plain and math.isfinite(leaf.sum()):
+                    continue
+            if not all_finite(leaf):
+                return False
+    return True
 
 
 def device_is_lost(devices: Iterable[torch.device]) -> bool:
