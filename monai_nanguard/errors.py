@@ -1,5 +1,10 @@
 """The package's exceptions. Each holds only its message, since only text survives a DataLoader worker."""
 
+import re
+
+# TorchScript lists its source code, marks the failing line, and ends with what was raised there.
+_SCRIPTED = re.compile(r"TorchScript.*<--- HERE\n.*?^(?:\w+\.)*(\w+): (.*)", re.DOTALL | re.MULTILINE)
+
 
 class NanGuardError(Exception):
     """Base class of the errors that this package raises."""
@@ -33,3 +38,11 @@ def causes(error: BaseException | None) -> list[BaseException]:
         chain.append(error)
         error = error.__cause__
     return chain
+
+
+def class_and_message(error: BaseException) -> tuple[str, str]:
+    """The name of an exception's class, and its message. For TorchScript's, those that the scripted code raised."""
+    name, message = found.groups() if (found := _SCRIPTED.search(str(error))) else (type(error).__name__, str(error))
+    if found and message.startswith("AssertionError: "):
+        name, message = message.split(": ", 1)
+    return name, message.strip()

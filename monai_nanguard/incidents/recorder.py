@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime, timezone
 
-from monai_nanguard.errors import TrainingStopped, causes
+from monai_nanguard.errors import TrainingStopped, causes, class_and_message
 from monai_nanguard.incidents.file_log import FileLog
 from monai_nanguard.incidents.files import OutputFolder
 from monai_nanguard.incidents.process import job_id, store_for
@@ -88,8 +88,9 @@ def _first_cause(error: BaseException) -> str:
     chain, notes = causes(error), getattr(error, "__notes__", ())
     is_wrapper = ("applying transform", "Failed to evaluate", "Failed to instantiate")
     link = next((one for one in chain if not str(one).startswith(is_wrapper)), chain[-1])
-    lines = [line.strip() for line in str(link).splitlines() if line.strip()] or [""]
-    text = f"{type(link).__name__}: {lines[-1 if 'TorchScript' in str(link) else 0]}".rstrip(": .")
+    name, message = class_and_message(link)
+    lines = [line.strip() for line in message.splitlines()] or [""]
+    text = f"{name}: {lines[0]}".rstrip(": .")
     if "DataLoader worker process" in lines[0]:
         text = next((line for line in lines[1:] if re.match(r"[\w.]+(Error|Exception)\b", line)), text)
     file = next((note.removeprefix("nanguard: ") for note in notes if str(note).startswith("nanguard: ")), None)

@@ -7,7 +7,7 @@ import traceback
 
 import torch
 
-from monai_nanguard.errors import BadVolumeError, NanGuardError, causes
+from monai_nanguard.errors import BadVolumeError, NanGuardError, causes, class_and_message
 from monai_nanguard.tensors.exceptions import is_numerical
 from monai_nanguard.tensors.fused import non_finite_kinds
 
@@ -22,14 +22,11 @@ _NEVER_CAUGHT = (KeyError, AttributeError, NameError, TypeError, MemoryError, to
 _NEVER_NUMERIC = (OSError, LookupError, ImportError)
 
 
-def last_line(error: BaseException) -> str:
-    """An exception's message in short. TorchScript puts a listing of source code before it."""
-    lines = [line for line in str(error).splitlines() if line.strip()] or [""]
-    return (lines[-1] if "TorchScript" in str(error) else lines[0]).strip().removeprefix("builtins.")[:200]
-
-
 def in_short(error: BaseException) -> str:
-    return f"{type(error).__name__}: {last_line(error).rstrip('.')}"
+    """An exception's class and the first line of its message."""
+    name, message = class_and_message(error)
+    first_line = message.partition("\n")[0].strip()
+    return f"{name}: {first_line[:200].rstrip('.')}"
 
 
 def must_propagate(error: BaseException) -> bool:
@@ -37,7 +34,7 @@ def must_propagate(error: BaseException) -> bool:
     return any(
         isinstance(link, _NEVER_CAUGHT)
         or (isinstance(link, NanGuardError) and not isinstance(link, BadVolumeError))
-        or (isinstance(link, RuntimeError) and _OUT_OF_MEMORY.search(last_line(link)))
+        or (isinstance(link, RuntimeError) and _OUT_OF_MEMORY.search(in_short(link)))
         for link in causes(error)
     )
 
@@ -51,8 +48,8 @@ def reports_non_finite(error: BaseException) -> bool:
     for link in causes(error):
         if isinstance(link, _NEVER_NUMERIC):
             return False
-        # TorchScript quotes source code around the failing line, and "[0, inf)" is no report either.
-        text = last_line(link) if "TorchScript" in str(link) else str(link)
+        _, text = class_and_message(link)
+        # An interval such as "[0, inf)" is no report.
         if _REPORTS_NON_FINITE.search(_INTERVAL.sub(lambda found: found[0] if "nan" in found[0].lower() else "", text)):
             return True
         if "between 0 and 1" in text and _cross_entropy_of_nan(link):

@@ -144,6 +144,28 @@ def test_a_raise_that_reports_non_finite_values_is_a_bad_step(message):
     assert "raised ValueError" in guard.incidents[0].evidence["symptom"]
 
 
+def raises_in_two_lines(x: torch.Tensor) -> torch.Tensor:
+    if x.log().isnan().any():
+        raise ValueError("The logits hold NaN.\nHint: lower the rate.")
+    return x
+
+
+def asserts(x: torch.Tensor) -> torch.Tensor:
+    assert not x.log().isnan().any(), "The logits hold NaN."
+    return x
+
+
+def calls_a_refusing_operator(x: torch.Tensor) -> torch.Tensor:
+    return torch.multinomial(x.log(), 1)
+
+
+@pytest.mark.parametrize("function", [raises_in_two_lines, asserts, calls_a_refusing_operator])
+def test_a_scripted_raise_is_read_and_told_as_the_plain_one_is(function):
+    plain, scripted = StepGuard(), StepGuard()
+    assert plain(function)(-ONE) is None and scripted(torch.jit.script(function))(-ONE) is None
+    assert scripted.incidents[0].evidence["symptom"] == plain.incidents[0].evidence["symptom"]
+
+
 def test_cross_entropy_of_values_out_of_range_is_a_real_bug():
     with pytest.raises(RuntimeError, match="between 0 and 1"):
         StepGuard()(nn.functional.binary_cross_entropy)(ONE * 2, ONE)
