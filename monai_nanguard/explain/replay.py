@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from monai_nanguard import hooks, torch_compat
+from monai_nanguard.errors import causes, class_and_message
 from monai_nanguard.explain.sandbox import Sandbox
 from monai_nanguard.patching import Undo, set_until, undoing
 from monai_nanguard.state.step_start import Parts, StepStart, refill
@@ -99,6 +100,8 @@ class Replay:
             except _CutOff as cut:
                 release_frames(cut)
             except Exception as error:
+                if not class_and_message(error)[1]:  # Under a dispatch mode, TorchScript drops an operator's message.
+                    error.__cause__ = error.__cause__ or mode.operator_error
                 mode.note_error(error)
                 self._bad = self._bad or self._bad_values(None)
                 if not (self._bad or reports_non_finite(error) or self._raised_before(error)):
@@ -110,7 +113,7 @@ class Replay:
 
     def _raised_before(self, error: Exception) -> bool:
         symptom = self._result.fault.symptom(Kind.EXCEPTION) if self._result.fault else None
-        return symptom is not None and symptom.detail == in_short(error)
+        return symptom is not None and symptom.detail in map(in_short, causes(error))
 
     def _intercept(self, undo: list[Undo]) -> None:
         hooks.before_any_optimizer(undo, self._optimizer_step)

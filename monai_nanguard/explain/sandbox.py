@@ -33,6 +33,7 @@ class Sandbox(_DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.half_dtypes: set[torch.dtype] = set()
+        self.operator_error: Exception | None = None
         self._own: set[int] = set()
         self._undo: list[tuple[torch.UntypedStorage, Tensor]] = []
 
@@ -48,7 +49,11 @@ class Sandbox(_DispatchMode):
                     self._own.add(memory_of(tensor))
                     storage = tensor.untyped_storage()
                     self._undo.append((storage, bytes_of(storage).to("cpu", copy=True)))
-            result = self.run(op, args, kwargs, written)
+            try:
+                result = self.run(op, args, kwargs, written)
+            except Exception as error:
+                self.operator_error = error
+                raise
             if not op.is_view and not written:
                 inputs = {memory_of(tensor) for tensor in tensors_in(args) if tensor.layout == torch.strided}
                 for tensor in tensors_in(result):
@@ -72,6 +77,7 @@ class Sandbox(_DispatchMode):
                 storage.resize_(before.nbytes)
             bytes_of(storage).copy_(before)
         self._undo.clear()
+        self.operator_error = None  # Its traceback holds the step's activations.
 
 
 def bytes_of(storage: torch.UntypedStorage) -> Tensor:

@@ -164,6 +164,7 @@ def test_a_scripted_raise_is_read_and_told_as_the_plain_one_is(function):
     plain, scripted = StepGuard(), StepGuard()
     assert plain(function)(-ONE) is None and scripted(torch.jit.script(function))(-ONE) is None
     assert scripted.incidents[0].evidence["symptom"] == plain.incidents[0].evidence["symptom"]
+    assert scripted.incidents[0].origin.op == plain.incidents[0].origin.op == "log"
 
 
 def test_cross_entropy_of_values_out_of_range_is_a_real_bug():
