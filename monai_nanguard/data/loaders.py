@@ -262,18 +262,13 @@ class Loaders:
 
     def _rules(self, source: Pass, use: str) -> Rules:
         """An evaluator and an inference judge an input's NaN by the prediction, since the network may handle it."""
-
-        def spoils(key: str, role: str) -> bool:
-            if key in self.harmless or use == INFERENCE or not self._gives_substitutes:
-                return False
-            if source.leaves_out:
-                return role == "target" and bool(self.steps)
-            if not source.is_batched and source.has_grad:  # A sample is a whole batch, so a skip costs only itself.
-                return False
-            return key in self.spoiling or (use == VALIDATION and role != "other")
-
-        is_inline = self._gives_substitutes and use != INFERENCE and not source.leaves_out
-        return Rules(spoils, self.blank_spoils and is_inline and (source.is_batched or not source.has_grad))
+        if use == INFERENCE or not self._gives_substitutes:
+            return Rules()
+        if source.leaves_out:
+            return Rules(roles=["target"] if self.steps else [], harmless=self.harmless)
+        if not source.is_batched and source.has_grad:  # A sample is a whole batch, so a skip costs only itself.
+            return Rules()
+        return Rules(self.spoiling, ["input", "target"] if use == VALIDATION else [], self.harmless, self.blank_spoils)
 
     # Threads and writers
 

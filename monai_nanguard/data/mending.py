@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,7 +15,7 @@ import torch
 from monai_nanguard.batches.batch import Batch, Field
 from monai_nanguard.data import inspection, unreadable
 from monai_nanguard.data.listing import files_of, first_file, is_in_listed_order
-from monai_nanguard.data.loading import Pass, blank_rows
+from monai_nanguard.data.loading import blank_rows
 from monai_nanguard.data.substitutes import Majority, others
 from monai_nanguard.incidents import notes
 from monai_nanguard.incidents.records import AffectedFile
@@ -49,12 +49,19 @@ class Rules:
     """What counts as damage, apart from an error, an input with no voxels, and NaN that was spread and hidden.
 
     Attributes:
-        spoils: Whether NaN or Inf is damage in the part with this key and role.
+        keys: The keys of the parts in which NaN or Inf is damage.
+        roles: The roles of further such parts.
+        harmless: The keys in which it is no damage after all.
         blank_spoils: Whether a blank file is damage.
     """
 
-    spoils: Callable[[str, str], bool]
+    keys: Collection[str] = ()
+    roles: Collection[str] = ()
+    harmless: Collection[str] = ()
     blank_spoils: bool = False
+
+    def spoils(self, key: str, role: str) -> bool:
+        return (key in self.keys or role in self.roles) and key not in self.harmless
 
 
 @dataclass(frozen=True)
@@ -76,8 +83,8 @@ class Mender:
         first_error: The first error of the loader in this pass.
     """
 
-    def __init__(self, source: Pass) -> None:
-        self._dataset, self._pool = source.dataset, source.pool()
+    def __init__(self, dataset: Any, pool: Sequence[int]) -> None:
+        self._dataset, self._pool = dataset, pool
         self._damaged: dict[int, bool] = {}  # Whether the sample is unreadable.
         self._unreadable, self._non_finite = Majority(), Majority()
         self.first_error: Exception | None = None

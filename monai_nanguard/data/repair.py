@@ -33,7 +33,7 @@ class BatchRepair:
     ) -> None:
         self._source, self._delivery, self._reporter = source, delivery, reporter
         self._batch, self._error = batch, error
-        self._mender = source.memory = source.memory or Mender(source)
+        self._mender = source.memory = source.memory or Mender(source.dataset, source.pool())
         self._mender.first_error = self._mender.first_error or error
         self._loaded = [self._load(index) for index in delivery.indices]
 
