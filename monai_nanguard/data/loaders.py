@@ -18,9 +18,10 @@ from monai_nanguard.data.loading import BatchParts, Delivery, LoaderHistory, Pas
 from monai_nanguard.data.mending import Rules, mending
 from monai_nanguard.data.repair import BatchRepair
 from monai_nanguard.data.reporting import FIX, NO_INDICES, FileReporter
+from monai_nanguard.data.streams import SoundVolumes, reader_of_volumes
 from monai_nanguard.errors import BadVolumeError
 from monai_nanguard.incidents import notes
-from monai_nanguard.incidents.records import INFERENCE, TRAINING, VALIDATION
+from monai_nanguard.incidents.records import INFERENCE, TRAINING, VALIDATION, AffectedFile
 from monai_nanguard.patching import Undo
 
 _WRITERS = (
@@ -179,7 +180,7 @@ class Loaders:
         roles = next((one.non_finite for one in used if one.non_finite), roles)
         self.spoiling |= {key for key, role in roles.items() if role == "input"} or roles.keys() - self.harmless
         self.has_full_pass &= any(one.non_finite for one in used)
-        if any((source := one.source()) and not source.has_indices for one in used):
+        if any((source := one.source()) and not source.has_indices and source.reader is None for one in used):
             self.reporter.say_once(NO_INDICES)
 
     # Each batch
@@ -191,11 +192,19 @@ class Loaders:
         self.has_full_pass |= history.is_trained_on
         source = Pass(loader, history, self._uses.get(id(loader)), self._handle)
         source.first_notes = self.reporter.notes_of_cache(source) if history.passes == 1 else []
+        if self._gives_substitutes and (reader := reader_of_volumes(loader.dataset)) is not None:
+            # A worker needs its rules before the first batch can show what the loader is for.
+            is_training = source.has_grad and (history.is_trained_on or not self.steps)
+            use = source.use or (TRAINING if is_training else VALIDATION if self.steps else INFERENCE)
+            source.reader, source.volumes = reader, SoundVolumes(reader.data, self._rules(source, use))
         return source.begin(loader, iterate)
 
     def _handle(self, source: Pass, delivery: Delivery, batch: Any, error: Exception | None) -> Any:
         is_own_thread = source.thread == threading.get_ident()
         try:
+            replaced = source.reader is not None and _replaced_in(delivery)
+            if replaced and not (self._installed and self._still_exists()):  # A worker may outlive its guard.
+                raise BadVolumeError(f"{replaced[0].reason}\n{FIX}")
             if self._installed:
                 batch = self._checked(source, delivery, batch, error)
             elif error:
@@ -227,12 +236,17 @@ class Loaders:
         use = source.use or self.use_of(delivery)
         if not delivery.indices or (error and not torch_compat.is_from_dataset(error, source.has_workers)):
             self.reporter.report_without_indices(source, use, error)
+            if not source.has_indices and (replaced := _replaced_in(delivery)):
+                use, is_look = self._use_for_substitutes(source, delivery)
+                if use == INFERENCE:
+                    self.reporter.add(replaced[0], use, "none")
+                    raise BadVolumeError(f"{replaced[0].reason}\nThis case gets no prediction. {FIX}")
+                source.replaced = delivery.replaced = replaced
+                source.owes = replaced[0] if is_look else None
         elif (error or self._is_damaged(source, delivery, batch, use)) and self._still_exists():
             with mending():
                 repair = BatchRepair(source, delivery, batch, error, self.reporter)
-                # Many scripts look at a first batch before they make their optimizer. A second batch would be no look.
-                is_look = delivery.has_grad and delivery.history.batches == 1 and not self.trains()
-                use = source.use or (self.use_of(delivery) if is_look or self.trains() else INFERENCE)
+                use, is_look = self._use_for_substitutes(source, delivery)
                 batch = repair.result(use, self._rules(source, use), self._gives_substitutes)
                 source.owes = next(iter(delivery.replaced), None) if is_look else None
                 return batch
@@ -240,6 +254,12 @@ class Loaders:
             raise error
         self.reporter.report(source, delivery, use)
         return batch
+
+    def _use_for_substitutes(self, source: Pass, delivery: Delivery) -> tuple[str, bool]:
+        """The loader's use, and whether the program seems to take only a look at this batch."""
+        # Many scripts look at a first batch before they make their optimizer. A second batch would be no look.
+        is_look = not source.use and delivery.has_grad and delivery.history.batches == 1 and not self.trains()
+        return source.use or (self.use_of(delivery) if is_look or self.trains() else INFERENCE), is_look
 
     def _still_exists(self) -> bool:
         if self.is_alive is not None:
@@ -251,7 +271,7 @@ class Loaders:
         has_nan = any(rules.spoils(key, role) for key, role in delivery.non_finite.items())
         if has_nan and not (mender and mender.is_mostly_non_finite) and not delivery.history.is_mostly_unexplained:
             return True
-        if replaced := [note for note in delivery.notes if note.action == "replaced"]:  # By a GuardedDataset.
+        if replaced := _replaced_in(delivery):  # By a GuardedDataset.
             if source.leaves_out or use == INFERENCE or (not delivery.history.is_trained_on and not self.trains()):
                 return True
             delivery.replaced = replaced
@@ -300,6 +320,11 @@ class Loaders:
         if reason:
             raise BadVolumeError(f"{reason}, so no image is written: it would be a wrong one. {FIX}")
         return write(*args, **kwargs)
+
+
+def _replaced_in(delivery: Delivery) -> list[AffectedFile]:
+    """The samples for which the dataset itself has given substitutes."""
+    return [note for note in delivery.notes if note.action == "replaced"]
 
 
 def _iterate(iterate: Callable[[Any], Any], loader: Any) -> Any:

@@ -27,7 +27,7 @@ from monai_nanguard.batches.batch import Batch, Field
 from monai_nanguard.data.listing import identity_of
 from monai_nanguard.incidents import notes
 from monai_nanguard.incidents.records import INFERENCE, TRACE_KEY, VALIDATION, AffectedFile
-from monai_nanguard.patching import set_until, undoing
+from monai_nanguard.patching import patched, set_until, undoing
 from monai_nanguard.tensors.fused import non_finite_kinds
 from monai_nanguard.tensors.nests import Path, leaves
 from monai_nanguard.tensors.values import is_blank
@@ -174,6 +174,8 @@ class Pass:
         thread: The thread that began the pass.
         owes: A sample that got a substitute only because its batch seemed to be a mere look at the data.
         first_notes: Notes that go with its first batch.
+        reader: The iterable dataset that reads `volumes` in place of its own `data` during this pass, if there is one.
+        replaced: If it has no indices: the samples that got substitutes so far. Any later batch may hold their patches.
         memory: Whatever the handler wants to keep for the length of the pass.
     """
 
@@ -187,6 +189,9 @@ class Pass:
         self.leaves_out, self.has_workers = use in (VALIDATION, INFERENCE), loader.num_workers > 0
         self.thread = threading.get_ident()
         self.first_notes: list[AffectedFile] = []
+        self.reader: Any = None
+        self.volumes: Any = None
+        self.replaced: list[AffectedFile] = []
         self.memory: Any = None
         self.is_batched = loader.batch_sampler is not None
         self._sampler = _RecordedSampler(loader.batch_sampler if self.is_batched else loader.sampler)
@@ -204,6 +209,8 @@ class Pass:
                 torch_compat.set_persistent_sampler(loader, self._sampler)
             if loader.num_workers:
                 set_until(undo, loader, "collate_fn", _CollateWithNotes(self._collate_fn))
+            if self.reader is not None:
+                set_until(undo, self.reader, "data", self.volumes)
             iterator = iterate(loader)
         torch_compat.route_batches(iterator, self._next)
         return iterator
@@ -212,7 +219,7 @@ class Pass:
         batch, error, waiting = None, None, self._sampler.waiting
         notes.waiting.notes.clear()
         try:
-            batch = fetch()
+            batch = fetch() if self.reader is None else self._with_volumes(fetch)
         except StopIteration:
             self.has_ended = True
             self.history.is_finite |= self._was_all_finite
@@ -225,6 +232,7 @@ class Pass:
         noted, self.first_notes = noted + self.first_notes, []
         indices = self._as_indices(waiting.popleft()) if waiting else []
         delivery = Delivery(weakref.ref(self), self.history, indices, self.has_grad, noted, self.parts)
+        delivery.replaced += self.replaced[:1]
         self.history.batches += 1
         try:
             batch = self._handler(self, delivery, batch, error)
@@ -234,6 +242,10 @@ class Pass:
             _deliveries[first] = delivery
         return batch
 
+    def _with_volumes(self, fetch: Callable[[], Any]) -> Any:
+        with patched(self.reader, "data", self.volumes):
+            return fetch()
+
     def _as_indices(self, given: Any) -> list[int]:
         try:
             return [operator.index(index) for index in (given if self.is_batched else [given])]
@@ -242,7 +254,7 @@ class Pass:
 
     @cached_property
     def identity(self) -> str | None:
-        return identity_of(self.dataset)
+        return identity_of(self.dataset if self.reader is None else self.volumes.dataset)
 
     def collate(self, samples: list[Any]) -> Any:
         return self._collate_fn(samples if self.is_batched else samples[0])

@@ -100,7 +100,8 @@ class FileReporter:
     def report_without_indices(self, source: Pass, use: str, error: Exception | None) -> None:
         """Name the file of an error that no substitute can avoid, if its traceback shows one."""
         if error and not source.has_indices and not unreadable.is_fault_of_machine(error):
-            self.say_once(NO_INDICES)
+            if source.reader is None:
+                self.say_once(NO_INDICES)
             if (damage := unreadable.describe(error, None, 0)).name:
                 self.add(replace(damage, index=None), use, "none")
                 unreadable.add_name(error, damage)
