@@ -126,7 +126,9 @@ class _Patch:
             setattr(self.owner, self.name, self.routed)
 
     def uninstall(self) -> None:
-        if vars(self.owner)[self.name] is self.routed:  # Else someone has wrapped it, and it passes their calls on.
+        """Without handlers the wrapper only passes calls on, so it stays if another wraps it or may be tracing it."""
+        # The garbage collector can end a guard at any time, and the compiler fails if a function changes under it.
+        if vars(self.owner)[self.name] is self.routed and not torch_compat.is_compiler_busy():
             setattr(self.owner, self.name, self.original)
 
 

@@ -315,6 +315,12 @@ def skip_frame_in_compile(function: F) -> F:
     return function
 
 
+def is_compiler_busy() -> bool:
+    """Whether any thread is compiling a frame. `is_compiling` covers only a part of that time."""
+    lock = getattr(sys.modules.get("torch._dynamo.convert_frame"), "compile_lock", None)
+    return repr(lock).startswith("<locked")  # An RLock has no `locked()` before Python 3.14.
+
+
 def drop_fused_graphs(networks: Iterable[nn.Module]) -> None:
     """Make scripted networks forget their optimized graphs, in which one autograd node stands for many operators."""
     for module in (module for network in networks for module in network.modules()):

@@ -1,5 +1,6 @@
 """A fault that keeps coming back is cured with no option set, and the run ends as well as with the fix by hand."""
 
+import gc
 from collections import OrderedDict
 from contextlib import suppress
 from dataclasses import replace
@@ -78,6 +79,20 @@ def test_a_compiled_network(name, entry):
     torch.compiler.reset()
     guard = assert_cured(FAULTS[name], entry, wrap=lambda net: torch.compile(net, backend="aot_eager"))
     assert ("uncompiled" in guard.fixes[0].evidence["outcome"]) == (name != "root")
+
+
+def test_the_guard_of_a_cured_fold_may_be_collected_while_the_next_network_is_compiled():
+    torch.compiler.reset()
+    guards = [Training(FAULTS["module overflows"].broken).function()]
+    assert guards[0].fixes
+
+    def backend(graph, inputs):
+        guards.clear()
+        gc.collect()
+        return graph
+
+    net, x = nn.Sequential(nn.Linear(2, 2), nn.Tanh()), torch.ones(2)
+    assert torch.equal(torch.compile(net, backend=backend)(x), net(x)) and not guards
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
