@@ -19,7 +19,7 @@ from monai_nanguard.data.mending import Rules, mending
 from monai_nanguard.data.repair import BatchRepair
 from monai_nanguard.data.reporting import FIX, NO_INDICES, FileReporter
 from monai_nanguard.data.streams import SoundVolumes, reader_of_volumes
-from monai_nanguard.errors import BadVolumeError
+from monai_nanguard.errors import BadVolumeError, NanGuardError
 from monai_nanguard.incidents import notes
 from monai_nanguard.incidents.records import INFERENCE, TRAINING, VALIDATION, AffectedFile
 from monai_nanguard.patching import Undo
@@ -224,6 +224,8 @@ class Loaders:
         if source.owes and not self.trains():
             raise BadVolumeError(f"{source.owes.reason}\nThe program has not used this case. {FIX}")
         use = source.use or self.use_of(delivery)
+        if type(error) is NanGuardError and use == TRAINING:  # The limit that the user has given a GuardedDataset.
+            raise error
         if error is None:
             # Good steps show where NaN is harmless, so the first pass of a training is searched too.
             is_routine = use == TRAINING and not self.spoiling

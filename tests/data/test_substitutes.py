@@ -28,7 +28,7 @@ from monai.transforms import (
 )
 from torch.utils.data import SubsetRandomSampler
 
-from monai_nanguard import FillNonFinited, GuardedDataset, TrainingStopped, guard_training
+from monai_nanguard import FillNonFinited, GuardedDataset, NanGuardError, TrainingStopped, guard_training
 from tests.data.damaged import (
     KEYS,
     cross_entropy,
@@ -359,6 +359,19 @@ def test_what_a_guarded_dataset_replaces_in_a_worker_is_recorded():
     file = damage(cases[3]["image"], "truncated")
     guarded(shuffled(GuardedDataset(dataset(cases)), num_workers=1), epochs=3)
     assert recorded() == {(file, "training", "unreadable", "replaced"): 3}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_limit_of_a_guarded_dataset_ends_a_training_and_not_a_validation(workers):
+    cases = write_cases(10)
+    for case in cases[:3]:
+        damage(case["image"], "truncated")
+
+    validation = DataLoader(GuardedDataset(dataset(cases)), num_workers=workers)
+    guarded(shuffled(dataset(write_cases(12, "sound"))), validation)
+    assert has_learned("best.pt")
+    with pytest.raises(NanGuardError, match="Too many bad cases: 2 of 10"):
+        guarded(shuffled(GuardedDataset(dataset(cases)), num_workers=workers))
 
 
 # Caches
