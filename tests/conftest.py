@@ -19,21 +19,16 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 
-@pytest.fixture
-def caplog(caplog):
-    """A StepGuard logs its summary when it is collected, which must not be in the middle of another test."""
-    gc.collect()
-    caplog.clear()
-    return caplog
-
-
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def fresh_program():
-    """Hide what other tests have left: an optimizer marks a training program, and a StepGuard follows loaders."""
+    """Hide what other tests have left, so that their order does not matter.
+
+    An old optimizer marks a training program. An old StepGuard follows loaders, and logs when it is collected.
+    """
+    gc.collect()  # This is quick, since all that is older than the last test is frozen.
     gc.freeze()
     with hooks.earlier_handlers_muted():
         yield
-    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from monai_nanguard import NanGuard, guard_training
 from tests.cures.faults import Gate, GateInFloat32, data, network
 
-pytestmark = [pytest.mark.filterwarnings("ignore::DeprecationWarning"), pytest.mark.usefixtures("fresh_program")]
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ from monai.transforms import SaveImage, ThresholdIntensityd
 from monai_nanguard import BadVolumeError, GuardedDataset, NanGuard, TrainingStopped, guard_training
 from tests.data.damaged import damage, dataset, fit_inline, make_network, names, shuffled, write_cases
 
-pytestmark = [pytest.mark.usefixtures("own_folder", "fresh_program"), pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.usefixtures("own_folder"), pytest.mark.filterwarnings("ignore")]
 HIDE = ThresholdIntensityd("image", -9, cval=-9)
 
 

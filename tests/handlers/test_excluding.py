@@ -86,7 +86,6 @@ def test_a_void_validation_names_the_option_that_leaves_the_case_out(damage, tmp
     assert blamed(guard) == [("voided", "image_1.nii.gz")] and 'bad_cases="exclude"' in str(guard.incidents[0])
 
 
-@pytest.mark.usefixtures("fresh_program")
 def test_the_loader_raises_again_afterwards_and_under_the_policy_stop(tmp_path):
     loader = make_loader(write_cases(tmp_path, 3, truncated=[1]), num_workers=1, persistent_workers=True)
     make_evaluator(loader, val_handlers=[NanGuard()]).run()

@@ -112,7 +112,6 @@ def test_on_a_guarded_engine_a_retry_is_no_fault_and_a_damaged_case_is_excluded(
     assert blamed(guard) == [("excluded", "image_2.nii.gz")] and "dice" in evaluator.state.metrics
 
 
-@pytest.mark.usefixtures("fresh_program")
 def test_as_a_target_on_an_unguarded_engine_it_ends_the_run_before_the_mask(tmp_path):
     windows = {"_target_": "SlidingWindowInferer", "roi_size": [4, 4, 4]}
     config = {"inferer": {"_target_": "monai_nanguard.GuardedInferer", "inferer": windows}}

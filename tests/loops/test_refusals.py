@@ -13,7 +13,7 @@ from tests.cures.test_retry import Features, RetinaNet
 from tests.guard.test_ranks import launch
 from tests.support import NAN, assert_identical, state_of
 
-pytestmark = [pytest.mark.filterwarnings("ignore::DeprecationWarning"), pytest.mark.usefixtures("fresh_program")]
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 
 @pytest.fixture(autouse=True)

@@ -225,11 +225,8 @@ def test_a_loaded_factor_applies_from_the_first_step(how):
 def test_networks_that_the_collector_does_not_list_are_guarded(caplog):
     job = Plain()
     gc.freeze()
-    try:
-        with guard_training() as guard:
-            train(loader(make_batches(3, {1, 3})), job.net, job.optimizer)
-    finally:
-        gc.unfreeze()
+    with guard_training() as guard:
+        train(loader(make_batches(3, {1, 3})), job.net, job.optimizer)
     assert guard.incident_count == 2 and job.net[1].num_batches_tracked == 1
     assert not any("Found no" in warning for warning in warnings_in(caplog))
 

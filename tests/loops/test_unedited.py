@@ -268,7 +268,7 @@ def test_a_bad_prediction_that_no_loader_explains_is_an_alert_in_a_program_that_
     assert "a.nii" in (tmp_path / "alerts.jsonl").read_text()
 
 
-def test_masked_logits_are_no_alert_and_metadata_names_a_file_without_a_loader(fresh_program):
+def test_masked_logits_are_no_alert_and_metadata_names_a_file_without_a_loader():
     net = nn.Sequential(nn.Linear(4, 4), nn.Threshold(0.0, -INF)).eval()
     with guard_training() as guard, torch.no_grad():
         assert net(torch.randn(9, 4)).isinf().any()
