@@ -103,12 +103,16 @@ class Batch:
         if self.is_from_nnunet:  # Its list of targets has one entry for each resolution.
             return path, None
         if len(path) > 1 and isinstance(path[-1], int) and (self._samples or self._is_target(path[:-1])):
-            siblings = self.nest
-            for key in path[:-1]:
-                siblings = siblings[key] if isinstance(siblings, Mapping | list | tuple) else getattr(siblings, key)
+            siblings = self._parent(path)
             if isinstance(siblings, list | tuple) and len(siblings) == count:
                 return path[:-1], path[-1]
         return path, None
+
+    def _parent(self, path: Path) -> Any:
+        parent = self.nest
+        for key in path[:-1]:
+            parent = parent[key] if isinstance(parent, Mapping | list | tuple) else getattr(parent, key)
+        return parent
 
     def names(self, field: Field | None = None) -> list[str | None]:
         """Each sample's path as loaded: that of `field` if it has one, else of the inputs, else any name found."""
@@ -165,7 +169,10 @@ class Batch:
 
     def _metadata(self, field: Field) -> Mapping[str, Any]:
         meta = getattr(self._originals[field.path], "meta", None)
-        return meta if isinstance(meta, Mapping) else {}
+        if isinstance(meta, Mapping):
+            return meta
+        image = self._parent(field.path) if field.path[-1:] == ("data",) else None  # TorchIO's form.
+        return {"filename_or_obj": image.get("path")} if isinstance(image, Mapping) else {}
 
     def _mappings(self) -> list[tuple[int, Mapping[Any, Any]]]:
         if self._samples:

@@ -15,6 +15,7 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from monai_nanguard.tensors.keys import is_target
+from monai_nanguard.tensors.nests import spell
 
 _DEEPEST = 8
 _LOADS = ("__getitem__", "_transform")
@@ -72,6 +73,8 @@ def files_of(dataset: Any, index: int) -> dict[str, list[str]]:
             if isinstance(table, list | tuple | np.ndarray) and name != "_cache" and _is_as_long(table, source):
                 entry = table[position]
                 for key, value in entry.items() if isinstance(entry, Mapping) else [(name, entry)]:
+                    if isinstance(value, Mapping):  # An image of a TorchIO subject. The key is that of its voxels.
+                        key, value = spell((key, "data")), value.get("path")
                     if paths := _paths_in(value, any_text=isinstance(entry, Mapping)):
                         files.setdefault(str(key) if str(key) not in files else f"{key} {len(files)}", paths)
     return dict(
