@@ -79,11 +79,6 @@ class LoaderHistory:
     sound_blanks: set[tuple[int, bool]] = field(default_factory=set)
 
     @property
-    def is_read(self) -> bool:
-        """Whether it has given several batches, so that it would have been trained on by now."""
-        return self.batches > 2
-
-    @property
     def is_mostly_unexplained(self) -> bool:
         """Whether loading again helps so often that the fault must lie in the workers or in the collate function."""
         return self.unexplained >= max(3, self.batches / 2)

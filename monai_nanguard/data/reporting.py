@@ -51,10 +51,9 @@ class FileReporter:
 
     def report(self, source: Pass, delivery: Delivery, use: str) -> None:
         """Record what was said or found about the files of a batch."""
-        self.settle()
         for note in delivery.notes:
             for file in _located(replace(note, dataset=source.identity), source, delivery.indices):
-                if use == VALIDATION and source.use is None and delivery.has_grad and not source.history.is_read:
+                if use == VALIDATION and source.use is None and delivery.has_grad:
                     self.waiting.append((file, delivery.history))
                 else:
                     self._add_of_loader(file, use, delivery.history)
