@@ -72,7 +72,8 @@ class _Candidate:
 
     def pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield the copy's tensors with the source's. Buffers pair from the end, since a wrapper's own come first."""
-        module = self.module() or nn.Module()
+        if (module := self.module()) is None:
+            return
         yield from zip(module.parameters(), self.source.parameters(), strict=False) if self.moves else ()
         buffers = zip(reversed([*module.buffers()]), reversed([*self.source.buffers()]), strict=False)
         yield from ((own, source) for own, source in buffers if own.shape == source.shape)
@@ -127,7 +128,8 @@ class NetworkCopies:
         parts = (part for network in self._model.trained for part in network.modules())
         sources = {shapes: part for part in reversed([*parts]) if len(shapes := shapes_of(part)) >= least}
         named = (leaf for extra in self._also_restore for _, leaf in leaves(content_of(extra)))
-        others = (weight for one in self.candidates for weight in (one.module() or nn.Module()).parameters())
+        alive = (module for one in self.candidates if (module := one.module()) is not None)
+        others = (weight for module in alive for weight in module.parameters())
         taken = {t.data_ptr() for t in (*self._model.all_weights, *named, *others) if _is_plain(t)}
         waiting = [holder]
         for module in waiting:

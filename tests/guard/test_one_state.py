@@ -155,6 +155,35 @@ def test_a_skipped_step_leaves_no_nan_in_the_statistics_of_an_average(bad):
             assert is_finite(state_of(average))
 
 
+@pytest.mark.parametrize("follows", [True, False])
+def test_compiled_copies_beside_the_network_do_not_disturb_a_skip(follows):
+    """A compiled module raises when it is asked for its truth value, unless what it wraps has a length."""
+
+    def train(batches):
+        net = make_net()
+        optimizer = SGD(net.parameters(), 0.03)
+        with guard_training() as guard:
+            copies = [torch.compile(Holder(deepcopy(net)), backend="eager") for _ in range(2)]
+            for x, y in DataLoader(batches, batch_size=None):
+                optimizer.zero_grad()
+                mse_loss(net(x), y).backward()
+                optimizer.step()
+                for copy in copies * follows:
+                    follow(copy, net)
+        assert is_finite(state_of(*copies))
+        return state_of(net), [incident.action for incident in guard.incidents]
+
+    class Holder(nn.Module):
+        def __init__(self, net):
+            super().__init__()
+            self.net = net
+
+    batches = make_batches(12, {4, 9})
+    state, actions = train(batches)
+    assert actions == ["skipped", "skipped"]
+    assert_identical(state, train([batch for batch in batches if batch[0].isfinite().all()])[0])
+
+
 def load(net, weights):
     net.load_state_dict(weights)
 
