@@ -144,10 +144,10 @@ def in_float32(what: str) -> str:
 def for_precision(facts: Facts, blame: Blame | None, networks: Sequence[nn.Module], has_autocast: bool) -> str:
     traits, origin = facts.fault.traits, blame.origin if blame else None
     module = module_of(origin, networks) if origin else None
-    place = f"module '{origin.module}'" if origin and origin.module and module else "this line"
+    place = f"module '{origin.module}'" if origin and origin.module and module is not None else "this line"
     is_tiny = blame is not None and blame.dtype == torch.float16 and blame.kind == "singular"
     epsilon = " An epsilon below 6e-8 is 0 in float16." if is_tiny else ""
-    if traits.largest <= 1e3 and (not has_autocast or (module and _holds_half(module))):
+    if traits.largest <= 1e3 and (not has_autocast or (module is not None and _holds_half(module))):
         return (
             f"The values of {place if origin else 'this step'} are half precision by hand, as through .half() or a "
             f"dtype argument. Keep those weights, buffers and inputs in float32.{epsilon}"
@@ -157,7 +157,7 @@ def for_precision(facts: Facts, blame: Blame | None, networks: Sequence[nn.Modul
     elif facts.fault.trains and is_in_loss(origin, networks):
         text = LOSS_IN_FLOAT32  # Its next line would overflow in its turn, or make the loss constant without a sign.
     else:
-        text = in_float32("this part of the network" if module and not origin.module else place)
+        text = in_float32("this part of the network" if module is not None and not origin.module else place)
     if traits.largest > 1e3:
         scale = data_advice.for_unscaled_input(traits.batch)
         return f"The input reaches {traits.largest:.3g}, and float16 ends at 65,504. {scale}, or use bfloat16."
